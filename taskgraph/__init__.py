@@ -14,14 +14,15 @@ from taskgraph.errors import (
 )
 from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.kernels import Kernel
-from taskgraph.observe.stats import Stats
-from taskgraph.observe.trace import Trace
+from taskgraph.moved import register_old_names as _register_old_names
 from taskgraph.plan.profile import Profile
 from taskgraph.runtime.events import Event
 from taskgraph.runtime.graphs import Graph
 from taskgraph.runtime.plans import Plan
 from taskgraph.runtime.scheduler import Scheduler, devices
 from taskgraph.runtime.scope import Scope
+from taskgraph.trace.stats import Stats
+from taskgraph.trace.trace import Trace
 
 __all__ = [
     "Adapter",
@@ -46,3 +47,5 @@ __all__ = [
     "WaitTimeoutError",
     "devices",
 ]
+
+_register_old_names()

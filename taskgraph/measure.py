@@ -9,11 +9,11 @@ import numpy as np
 
 from taskgraph.backends.protocol import Adapter
 from taskgraph.graph.kernels import Kernel
-from taskgraph.observe.records import Span
 from taskgraph.plan.profile import Profile
 from taskgraph.runtime.graphs import Graph
 from taskgraph.runtime.scheduler import Scheduler
 from taskgraph.runtime.workers import copy_threads
+from taskgraph.trace.records import Span
 from taskgraph.units import MiB
 
 _ARITHMETIC = Kernel(

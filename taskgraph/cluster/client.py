@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 import taskgraph as tg
-from taskgraph.cluster import blocks
+from taskgraph.cluster.blocks import map_blocks
 from taskgraph.cluster.seats import adapters_to_use, clear_seats
 from taskgraph.cluster.worker import Build, Constant, Resident, Session, recipe_of, run_graph, stats_of
 
@@ -114,9 +114,7 @@ class Cluster:
             raise tg.UsageError(
                 f"map_blocks takes a graph, or a function from a shape to one, not {type(graph).__name__}"
             )
-        return blocks.map_blocks(
-            self._session, recipe_of(graph), self._checked(inputs), depth, boundary, dtype
-        )
+        return map_blocks(self._session, recipe_of(graph), self._checked(inputs), depth, boundary, dtype)
 
     def stats(self) -> dict[str, tg.Stats]:
         """The counters of each live worker's scheduler, by the worker's address."""

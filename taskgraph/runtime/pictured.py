@@ -4,15 +4,15 @@ from abc import abstractmethod
 from typing import TYPE_CHECKING
 
 from taskgraph.graph.origin import place
-from taskgraph.observe.pictures import Drawable
-from taskgraph.observe.text import Table, listed, paragraph
+from taskgraph.pictures.drawable import Drawable
+from taskgraph.pictures.text import Table, listed, paragraph
 from taskgraph.plan.template import Template
 from taskgraph.units import format_bytes
 
 if TYPE_CHECKING:
     import networkx
 
-    from taskgraph.observe.canvas import Canvas
+    from taskgraph.pictures.canvas import Canvas
 
 
 class Pictured(Drawable):
@@ -36,7 +36,7 @@ class Pictured(Drawable):
         return network
 
     def _draw(self, canvas: "Canvas") -> None:
-        from taskgraph.observe import dag
+        from taskgraph.pictures import dag
 
         dag.draw(self.to_networkx(), canvas)
 

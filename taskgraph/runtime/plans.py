@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from taskgraph.engine.ledger import UNLIMITED
 from taskgraph.graph.buffers import Owner, Storage
 from taskgraph.graph.nodes import Node
-from taskgraph.observe.trace import Estimate, Trace
 from taskgraph.plan import pickling
 from taskgraph.plan.compiler import Peak, Schedule
 from taskgraph.plan.fusion import Allowance, Step, steps_of
 from taskgraph.plan.instance import Signature
 from taskgraph.plan.profile import Profile
 from taskgraph.runtime.pictured import Pictured
+from taskgraph.trace.trace import Estimate, Trace
 from taskgraph.units import RESERVE, format_bytes
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from taskgraph.graph.buffers import Storage
 from taskgraph.graph.history import History
 from taskgraph.graph.nodes import Compute, Download, Free, Gather, Host, Node, Upload
 from taskgraph.graph.origin import place
-from taskgraph.observe.records import MemorySample, Span, Timing
-from taskgraph.observe.trace import Trace
 from taskgraph.plan.compiler import LiveBuffer
+from taskgraph.trace.records import MemorySample, Span, Timing
+from taskgraph.trace.trace import Trace
 
 
 @dataclasses.dataclass(slots=True)

@@ -17,13 +17,13 @@ from taskgraph.engine.tuning import Tuning
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Storage
 from taskgraph.graph.kernels import Kernel
-from taskgraph.observe.stats import Memory, Stats
 from taskgraph.plan.compiler import LiveBuffer
 from taskgraph.plan.profile import Profile
 from taskgraph.runtime.checks import Checks
 from taskgraph.runtime.recording import Recording
 from taskgraph.runtime.steps import current_step
 from taskgraph.runtime.waiters import Waiters
+from taskgraph.trace.stats import Memory, Stats
 
 Posted = Message | list[Task | Storage]
 """A list holds declarations that no others may come between."""

@@ -16,10 +16,10 @@ from taskgraph.graph.arrays import layout
 from taskgraph.graph.buffers import Access, Buffer, Storage
 from taskgraph.graph.nodes import Free, Loan
 from taskgraph.graph.verbs import Counts
-from taskgraph.observe.stats import Memory, Stats
 from taskgraph.runtime.driver import Driver
 from taskgraph.runtime.scope import Scope
 from taskgraph.runtime.tracing import Tracing
+from taskgraph.trace.stats import Memory, Stats
 from taskgraph.units import parse_limit
 
 

@@ -19,7 +19,6 @@ from taskgraph.engine.tuning import tune
 from taskgraph.errors import TaskGraphError, UsageError
 from taskgraph.graph.kernels import Kernel
 from taskgraph.graph.nodes import Compute, Host, Upload
-from taskgraph.observe.trace import Estimate, Trace
 from taskgraph.plan.instance import BLANK
 from taskgraph.plan.profile import Profile
 from taskgraph.runtime.copies import copy_pieces, is_small, part_size
@@ -28,6 +27,7 @@ from taskgraph.runtime.runner import Posted, Runner
 from taskgraph.runtime.scope import Scope
 from taskgraph.runtime.steps import bind_arguments, call_transfer_function
 from taskgraph.runtime.tracing import Tracing
+from taskgraph.trace.trace import Estimate, Trace
 from taskgraph.units import KiB
 
 _OVERHEAD = 145 * KiB  # about what the real backend holds for itself

@@ -4,10 +4,10 @@ from taskgraph.engine.tasks import Task
 from taskgraph.errors import UsageError
 from taskgraph.graph.nodes import Join
 from taskgraph.graph.origin import caller
-from taskgraph.observe.trace import Trace
 from taskgraph.runtime.events import block_on, settled
 from taskgraph.runtime.recording import Recording
 from taskgraph.runtime.runner import Runner
+from taskgraph.trace.trace import Trace
 
 
 class Tracing:

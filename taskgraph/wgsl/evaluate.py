@@ -7,7 +7,9 @@ becomes an `Unknown`, which raises only when the interface asks for it.
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from taskgraph.wgsl import operations, predeclared, values
+import taskgraph.wgsl.operations as operations
+import taskgraph.wgsl.predeclared as predeclared
+import taskgraph.wgsl.values as values
 from taskgraph.wgsl.inference import guess_type
 from taskgraph.wgsl.layout import BOOL, Array, DeclaredMember, Struct, Type
 from taskgraph.wgsl.source import Edit, shorten

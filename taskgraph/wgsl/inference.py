@@ -5,7 +5,8 @@ It follows constructors, calls, members and elements exactly. For arithmetic it 
 
 from collections.abc import Sequence
 
-from taskgraph.wgsl import predeclared, values
+import taskgraph.wgsl.predeclared as predeclared
+import taskgraph.wgsl.values as values
 from taskgraph.wgsl.layout import Matrix, Repeated, Type, Vector
 from taskgraph.wgsl.syntax import Step
 from taskgraph.wgsl.values import NoValue, Value

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 import taskgraph as tg
-from taskgraph.observe.records import MemorySample, Span
-from tests.observe.programs import AWKWARD, AWKWARD_SHOWN, estimated_loop
+from taskgraph.trace.records import MemorySample, Span
+from tests.trace.programs import AWKWARD, AWKWARD_SHOWN, estimated_loop
 
 GB = 10**9
 

@@ -1,8 +1,9 @@
 """A scheduler's counters, and its live buffers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
-from taskgraph.observe.text import Table, buffer_table, paragraph
+from taskgraph.pictures.text import MOST_ROWS, Table, paragraph
 from taskgraph.plan.compiler import LiveBuffer
 from taskgraph.units import format_bytes, format_seconds
 
@@ -31,12 +32,15 @@ class Stats:
     device: str = ""
     devices: tuple["Stats", ...] = field(default=(), repr=False)
     """The same for each device by itself."""
+    executor: str = "python"
+    """What feeds the devices: "native" or "python"."""
 
     def _repr_html_(self) -> str:
         columns = (self, *self.devices) if len(self.devices) > 1 else (self,)
         names = ["all devices" if len(stats.devices) > 1 else stats.device for stats in columns]
         counters = [each.name for each in fields(self) if each.type in (int, float)]
-        return Table(("", *names), [(name, *(c._shown(name) for c in columns)) for name in counters]).html()
+        rows = [(name, *(c._shown(name) for c in columns)) for name in counters]
+        return Table(("", *names), [*rows, ("executor", *(c.executor for c in columns))]).html()
 
     def _shown(self, name: str) -> str:
         value = getattr(self, name)
@@ -56,3 +60,11 @@ class Memory(list[LiveBuffer]):
             return paragraph("No live buffers.")
         total = format_bytes(sum(buffer.nbytes for buffer in self))
         return buffer_table(self).html() + paragraph(f"{total} in all.")
+
+
+def buffer_table(buffers: Sequence[LiveBuffer], most: int = MOST_ROWS) -> Table:
+    rows = [
+        (each.name, format_bytes(each.nbytes), ", ".join(map(str, each.devices)) or "none", each.declared_at)
+        for each in buffers
+    ]
+    return Table(("buffer", "size", "device", "declared at"), rows, most)

@@ -1,36 +1,26 @@
 """A finished trace, and the simulator's estimate of one."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from taskgraph.observe import analysis, perfetto
-from taskgraph.observe.pictures import Drawable
-from taskgraph.observe.records import NODE_KINDS, MemorySample, Span
-from taskgraph.observe.shares import Shares
-from taskgraph.observe.summary import Summary
-from taskgraph.observe.text import Table, counted, paragraph
-from taskgraph.observe.tracks import MEANINGS
-from taskgraph.plan.compiler import LiveBuffer
+from taskgraph.pictures.drawable import Drawable
+from taskgraph.pictures.text import Table, counted, paragraph
+from taskgraph.trace import analysis, perfetto
+from taskgraph.trace.charting import chart_of
+from taskgraph.trace.records import NODE_KINDS, Records
+from taskgraph.trace.shares import Shares
+from taskgraph.trace.summary import Summary
+from taskgraph.trace.tracks import MEANINGS
 from taskgraph.units import format_bytes, format_seconds
 
 if TYPE_CHECKING:
-    from taskgraph.observe.canvas import Canvas
+    from taskgraph.pictures.canvas import Canvas
 
 
-@dataclass(repr=False)
-class Trace(Drawable):
+class Trace(Records, Drawable):
     """Filled in when its `with` block is left."""
-
-    devices: Sequence[str]
-    memory_limit: int | None
-    per_kernel: bool
-    spans: list[Span] = field(default_factory=list)
-    memory: list[MemorySample] = field(default_factory=list)
-    peak_buffers: tuple[LiveBuffer, ...] = ()
-    """What was on the devices when buffers took the most, the largest first."""
 
     def summary(self) -> Summary:
         """Where the time and the memory went. Print it for the same in words."""
@@ -46,9 +36,9 @@ class Trace(Drawable):
         Path(path).write_bytes(perfetto.encode(self))
 
     def _draw(self, canvas: "Canvas") -> None:
-        from taskgraph.observe import timeline
+        from taskgraph.pictures import timeline
 
-        timeline.draw(self, canvas)
+        timeline.draw(chart_of(self), canvas)
 
     def _caption(self) -> str:
         return self.summary()._repr_html_()

@@ -15,26 +15,13 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from taskgraph.observe.text import NOT_MATHEMATICS, printable
+from taskgraph.pictures.text import NOT_MATHEMATICS, printable
 from taskgraph.units import format_bytes
 
 INK = "#1f2329"
 """Of text and lines. In an SVG it gives way to the colour of the text around it."""
 ON_COLOUR = "#101010"
 """Of text on a solid bar, which looks the same in both themes."""
-COLOURS = {
-    "host steps": "#c490e4",
-    "compiles": "#d9c04a",
-    "waits for memory": "#e78ac3",
-    "array to staging": "#8cc0ee",
-    "uploads": "#4c9be8",
-    "kernels": "#f09a3e",
-    "copies and fills": "#45bdc4",
-    "downloads": "#45b57c",
-    "staging to array": "#93d3a8",
-    "submissions": "#a3aab3",
-    "frees": "#a3aab3",
-}
 BUFFERS, HELD = "#8a7fe0", "#a3aab3"
 ALARM = "#ee5555"
 FONT_SIZE = 9

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import taskgraph as tg
-from taskgraph.observe.bars import bars_of
-from taskgraph.observe.layout import BOX_HEIGHT, lay_out
-from taskgraph.observe.records import Span
+from taskgraph.pictures.layout import BOX_HEIGHT, lay_out
+from taskgraph.trace.bars import bars_of
+from taskgraph.trace.records import Span
 from tests.kernels import add_one
-from tests.observe.programs import AWKWARD, AWKWARD_SHOWN, chunk_graph, estimated_loop
+from tests.trace.programs import AWKWARD, AWKWARD_SHOWN, chunk_graph, estimated_loop
 
 
 def picture_in(page):
@@ -62,7 +62,7 @@ def test_names_stay_text_and_nothing_is_fetched(shown, what, extra, monkeypatch)
 def test_stats_are_a_table(shown):
     cells = re.findall("<td[^>]*>(.*?)</td>", shown["stats"]._repr_html_())
     table = dict(zip(cells[::2], cells[1::2], strict=True))
-    assert (len(table), table["kernels_executed"], table["total_data_transferred"]) == (11, "1", "512 B")
+    assert (len(table), table["kernels_executed"], table["total_data_transferred"]) == (12, "1", "512 B")
 
 
 @pytest.mark.parametrize("what", ["graph", "plan", "trace"])

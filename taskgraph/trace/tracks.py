@@ -5,22 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from taskgraph.observe.records import Span, Timing
-
-STAGES = (
-    "host steps",
-    "compiles",
-    "waits for memory",
-    "array to staging",
-    "uploads",
-    "kernels",
-    "copies and fills",
-    "downloads",
-    "staging to array",
-    "submissions",
-    "frees",
-)
-"""In the order in which data passes through them."""
+from taskgraph.pictures.stages import STAGES, stage_of_kind
+from taskgraph.trace.records import Span, Timing
 
 MEANINGS: dict[Timing, str] = {
     "device": "measured by the device's clock",
@@ -28,20 +14,6 @@ MEANINGS: dict[Timing, str] = {
     "watched": "ran somewhere within this interval, as seen from the host",
     "host": "measured by the host's clock",
     "estimated": "estimated, not measured",
-}
-
-_STAGE_OF_KIND = {
-    "host": "host steps",
-    "compile": "compiles",
-    "memory_wait": "waits for memory",
-    "copy_in": "uploads",
-    "restore": "uploads",
-    "compute": "kernels",
-    "copy_out": "downloads",
-    "spill": "downloads",
-    "submission": "submissions",
-    "free": "frees",
-    "release": "frees",
 }
 
 
@@ -55,10 +27,6 @@ def stage_of(span: Span) -> str:
     if span.kind == "host_copy":
         return "array to staging" if span.direction == "upload" else "staging to array"
     return stage_of_kind(span.kind)
-
-
-def stage_of_kind(kind: str) -> str:
-    return _STAGE_OF_KIND.get(kind, "copies and fills")
 
 
 def by_track(spans: Iterable[Span]) -> dict[Track, list[Span]]:

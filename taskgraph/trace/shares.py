@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
-from taskgraph.observe.records import Span
+from taskgraph.trace.records import Span
 
 Direction = Literal["upload", "download"]
 

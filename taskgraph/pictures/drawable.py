@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from taskgraph.errors import UsageError
-from taskgraph.observe.text import paragraph
+from taskgraph.pictures.text import paragraph
 
 if TYPE_CHECKING:
-    from taskgraph.observe.canvas import Canvas
+    from taskgraph.pictures.canvas import Canvas
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -48,7 +48,7 @@ class Drawable(ABC):
         if suffix == ".html":
             content = _PAGE.format(title=html.escape(type(self).__name__), body=self._repr_html_()).encode()
         else:
-            from taskgraph.observe import canvas
+            from taskgraph.pictures import canvas
 
             content = canvas.png(self._draw) if suffix == ".png" else canvas.svg(self._draw).encode()
         Path(path).write_bytes(content)
@@ -56,7 +56,7 @@ class Drawable(ABC):
     def _repr_html_(self) -> str:
         if advice := self._how_to_install():
             return f"<div>{self._listing()}{self._caption()}{paragraph(advice)}</div>"
-        from taskgraph.observe import canvas
+        from taskgraph.pictures import canvas
 
         picture = canvas.svg(self._draw, inline=True)
         return f'<div><div style="overflow:auto;max-height:900px">{picture}</div>{self._caption()}</div>'

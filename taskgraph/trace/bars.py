@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from taskgraph.observe.records import Span
-from taskgraph.observe.text import counted, listed, printable
-from taskgraph.observe.tracks import MEANINGS, covered, lanes
+from taskgraph.pictures.text import counted, listed, printable
+from taskgraph.trace.records import Span
+from taskgraph.trace.tracks import MEANINGS, covered, lanes
 from taskgraph.units import format_bytes, format_seconds
 
 _MOST_LANES = 4

@@ -9,7 +9,7 @@ import wgpu
 
 import taskgraph as tg
 from tests.kernels import add_one
-from tests.observe.programs import chunk_graph, chunk_loop, named, of_kind
+from tests.trace.programs import chunk_graph, chunk_loop, named, of_kind
 
 
 @pytest.mark.parametrize("per_kernel", [False, True])

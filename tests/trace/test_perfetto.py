@@ -11,9 +11,9 @@ from collections import defaultdict
 import pytest
 
 import taskgraph as tg
-from taskgraph.observe.records import Span
+from taskgraph.trace.records import Span
 from tests.kernels import add_one
-from tests.observe.programs import AWKWARD, chunk_loop, estimated_loop
+from tests.trace.programs import AWKWARD, chunk_loop, estimated_loop
 
 
 class Imported:

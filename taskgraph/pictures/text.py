@@ -4,13 +4,10 @@ import html
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from taskgraph.plan.compiler import LiveBuffer
-from taskgraph.units import format_bytes
-
 NOT_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
 """The classes that keep a notebook from typesetting what lies between two dollar signs."""
 
-_MOST_ROWS = 50
+MOST_ROWS = 50
 _TABLE = f'class="{NOT_MATHEMATICS}" style="margin-bottom:1em"'
 _CELL = 'style="text-align:left;padding:3px 12px 3px 4px"'
 
@@ -40,7 +37,7 @@ class Table:
 
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
-    most: int = _MOST_ROWS
+    most: int = MOST_ROWS
 
     def html(self) -> str:
         def line(tag: str, cells: Iterable[str]) -> str:
@@ -62,11 +59,3 @@ class Table:
 
     def _left_out(self) -> list[str]:
         return [f"and {len(self.rows) - self.most:,} more"] if len(self.rows) > self.most else []
-
-
-def buffer_table(buffers: Sequence[LiveBuffer], most: int = _MOST_ROWS) -> Table:
-    rows = [
-        (each.name, format_bytes(each.nbytes), ", ".join(map(str, each.devices)) or "none", each.declared_at)
-        for each in buffers
-    ]
-    return Table(("buffer", "size", "device", "declared at"), rows, most)

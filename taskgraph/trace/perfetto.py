@@ -8,13 +8,10 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from taskgraph.observe.records import Span
-from taskgraph.observe.tracks import MEANINGS, by_track, lanes
-
-if TYPE_CHECKING:
-    from taskgraph.observe.trace import Trace
+from taskgraph.trace.records import Records, Span
+from taskgraph.trace.tracks import MEANINGS, by_track, lanes
 
 FORMAT_VERSION = 1
 
@@ -37,7 +34,7 @@ class _Slice(NamedTuple):
     end: float
 
 
-def encode(trace: "Trace") -> bytes:
+def encode(trace: Records) -> bytes:
     slices, threads = _place(trace)
     events = [*_processes(trace), *threads, *map(_complete, slices), *_arrows(slices), *_counters(trace)]
     events.sort(key=lambda event: event.get("ts", -1))
@@ -61,14 +58,14 @@ def _pid(device: int | None) -> int:
     return 1 if device is None else device + 2
 
 
-def _processes(trace: "Trace") -> Iterator[Record]:
+def _processes(trace: Records) -> Iterator[Record]:
     suffix = ", estimated" if any(span.timing == "estimated" for span in trace.spans) else ""
     devices = [(index, f"device {index}: {name}") for index, name in enumerate(trace.devices)]
     for device, name in ((None, "host"), *devices):
         yield {"ph": "M", "name": "process_name", "pid": _pid(device), "args": {"name": name + suffix}}
 
 
-def _place(trace: "Trace") -> tuple[list[_Slice], list[Record]]:
+def _place(trace: Records) -> tuple[list[_Slice], list[Record]]:
     """Each span on a thread, and the records that name and order those threads."""
     slices, threads = [], []
     # Thread ids are unique in the file, and none equals a process id, which would make it a main thread.
@@ -112,7 +109,7 @@ def _arrows(slices: list[_Slice]) -> Iterator[Record]:
             yield arrow | {"ph": "f", "bp": "e", "pid": target.pid, "tid": target.tid, "ts": arrives}
 
 
-def _counters(trace: "Trace") -> Iterator[Record]:
+def _counters(trace: Records) -> Iterator[Record]:
     for sample in trace.memory:
         where = {"ph": "C", "pid": _pid(sample.device), "ts": _microseconds(sample.time)}
         yield where | {"name": "memory held", "args": {"bytes": sample.held}}

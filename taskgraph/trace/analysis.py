@@ -2,20 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from taskgraph.observe.records import NODE_KINDS, MemorySample, Span
-from taskgraph.observe.shares import Direction, Shares
-from taskgraph.observe.summary import Basis, KernelTime, Limit, Summary, Traffic
-from taskgraph.observe.tracks import covered
-
-if TYPE_CHECKING:
-    from taskgraph.observe.trace import Trace
+from taskgraph.trace.records import NODE_KINDS, MemorySample, Records, Span
+from taskgraph.trace.shares import Direction, Shares
+from taskgraph.trace.summary import Basis, KernelTime, Limit, Summary, Traffic
+from taskgraph.trace.tracks import covered
 
 Kinds = defaultdict[str, list[Span]]
 
 
-def summarize(trace: "Trace") -> Summary:
+def summarize(trace: Records) -> Summary:
     kinds: Kinds = defaultdict(list)
     for span in trace.spans:
         kinds[span.kind].append(span)

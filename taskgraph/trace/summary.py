@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from taskgraph.observe.records import Span
-from taskgraph.observe.text import Table, buffer_table, counted, listed, paragraph
+from taskgraph.pictures.text import Table, counted, listed, paragraph
 from taskgraph.plan.compiler import LiveBuffer
+from taskgraph.trace.records import Span
+from taskgraph.trace.stats import buffer_table
 from taskgraph.units import format_bytes, format_seconds
 
 Basis = Literal["measured", "watched", "share", "estimated"]

@@ -1,7 +1,10 @@
 """What a trace is made of. Times are seconds since the trace began."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
+
+from taskgraph.plan.compiler import LiveBuffer
 
 NODE_KINDS = ("copy_in", "compute", "copy_out", "copy", "fill", "free", "host", "lend")
 """The kinds of the user's own nodes. Each node has one span, and no other span carries its name."""
@@ -69,3 +72,16 @@ class MemorySample:
     held: int
     """Buffers, staging and pool."""
     buffers: int
+
+
+@dataclass(repr=False)
+class Records:
+    """All that a trace holds: what its summary, file and picture are made from."""
+
+    devices: Sequence[str]
+    memory_limit: int | None
+    per_kernel: bool
+    spans: list[Span] = field(default_factory=list)
+    memory: list[MemorySample] = field(default_factory=list)
+    peak_buffers: tuple[LiveBuffer, ...] = ()
+    """What was on the devices when buffers took the most, the largest first."""

@@ -11,11 +11,11 @@ from matplotlib.patches import FancyBboxPatch, PathPatch, Polygon
 from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator
 
-from taskgraph.observe.canvas import ALARM, BUFFERS, COLOURS, Canvas, scale_in_bytes, text_width
-from taskgraph.observe.folding import Attributes, fold, stem
-from taskgraph.observe.layout import BOX_HEIGHT, Points, lay_out
-from taskgraph.observe.text import counted, listed, printable
-from taskgraph.observe.tracks import stage_of_kind
+from taskgraph.pictures.canvas import ALARM, BUFFERS, Canvas, scale_in_bytes, text_width
+from taskgraph.pictures.folding import Attributes, fold, stem
+from taskgraph.pictures.layout import BOX_HEIGHT, Points, lay_out
+from taskgraph.pictures.stages import COLOURS, stage_of_kind
+from taskgraph.pictures.text import counted, listed, printable
 from taskgraph.units import format_bytes
 
 if TYPE_CHECKING:

@@ -1,1 +1,0 @@
-"""Statistics, traces and pictures, made from plain records."""
