@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from taskgraph.errors import UsageError
+from taskgraph.files import save_bytes
 from taskgraph.pictures.text import paragraph
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Drawable(ABC):
             from taskgraph.pictures import canvas
 
             content = canvas.png(self._draw) if suffix == ".png" else canvas.svg(self._draw).encode()
-        Path(path).write_bytes(content)
+        save_bytes(path, content)
 
     def _repr_html_(self) -> str:
         if advice := self._how_to_install():

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from taskgraph.errors import UsageError
+from taskgraph.files import save_bytes
 
 FORMAT_VERSION = 1
 _STAGING = ("video", "system", "shared")
@@ -59,7 +60,7 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         fields = {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        Path(path).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+        save_bytes(path, (json.dumps(fields, indent=2) + "\n").encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Profile":

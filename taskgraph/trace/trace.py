@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from taskgraph.files import save_bytes
 from taskgraph.pictures.drawable import Drawable
 from taskgraph.pictures.text import Table, counted, paragraph
 from taskgraph.trace import analysis, perfetto
@@ -33,7 +33,7 @@ class Trace(Records, Drawable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file that Perfetto opens."""
-        Path(path).write_bytes(perfetto.encode(self))
+        save_bytes(path, perfetto.encode(self))
 
     def _draw(self, canvas: "Canvas") -> None:
         from taskgraph.pictures import timeline
