@@ -8,111 +8,47 @@ Files are .npy, PNG, JPEG or TIFF. A .npy file holds (rows, columns) or (rows, c
 and is never in memory whole. The result keeps the input's type of pixel, its alpha channel and
 its colour profile (except in a PNG of several 16-bit channels), but no other metadata. Palettes
 become RGB, CMYK becomes 8-bit RGB, and EXIF rotation is applied.
+
+Pixels travel to the device and back as they are stored, and the kernels in filter_image.wgsl convert
+them. Only types wider than 32 bits are converted on the host. image_files.py reads and writes files.
 """
 
 import argparse
 import itertools
 import math
-import shutil
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from contextlib import nullcontext
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 import taskgraph as tg
 
 try:
-    import imagecodecs
-    import PIL.Image
     import scipy.ndimage
-    import tifffile
     from tqdm import tqdm
+
+    if __package__:
+        from .image_files import Array, ImageError, Picture, convert, in_memory_like, read, writing
+    else:
+        sys.path.append(str(Path(__file__).parent))  # runpy and `python -P` leave it out
+        from image_files import Array, ImageError, Picture, convert, in_memory_like, read, writing
 except ImportError as missing:
     sys.exit(f'error: {missing}. In the checkout, run: pip install ".[images]"')
 
-Array = NDArray[Any]
-
+SHADER = Path(__file__).with_suffix(".wgsl")
 MiB = 1 << 20
 LARGEST_SIGMA = 10
 """Its halo still leaves room in a tile under the smallest memory limit."""
+MOST_WORKGROUPS = 65_535
+"""Along one axis of a grid, on every device."""
 
 
-class ImageError(Exception):
-    """A file cannot be read, or cannot be written as asked."""
-
-
-@dataclass(frozen=True)
-class Picture:
-    pixels: Callable[[], Array]
-    """Gives the array. A .npy file is mapped anew each time, so that its pages do not pile up in memory."""
-    alpha: bool = False
-    """Whether the last channel is opacity, which is not filtered."""
-    profile: bytes | None = None
-
-    def channels(self) -> Array:
-        """The array as (rows, columns, channels)."""
-        return np.atleast_3d(self.pixels())
-
-
-# The filter
-
-_SHARED = """
-    struct Tile { size: vec2u, corner: vec2u, inner: vec2u, amount: f32 }
-    @group(0) @binding(0) var<uniform> tile: Tile;
-    @group(0) @binding(1) var<storage, read> weights: array<f32>;
-    @group(0) @binding(2) var<storage, read> pixels: array<f32>;
-
-    // A halo stops at the image's edge, so to clamp to the tile is to repeat that edge.
-    fn neighbour(centre: u32, tap: u32, length: u32) -> u32 {
-        let radius = arrayLength(&weights) / 2;
-        return min(max(centre + tap, radius) - radius, length - 1);
-    }"""
-
-blur_rows = tg.Kernel(
-    _SHARED
-    + """
-    @group(0) @binding(3) var<storage, read_write> blurred: array<f32>;
-
-    @compute @workgroup_size(32, 8)
-    fn blur_rows(@builtin(global_invocation_id) id: vec3u) {
-        if id.x >= tile.inner.x || id.y >= tile.size.y { return; }
-        var sum = 0.0;
-        for (var tap = 0u; tap < arrayLength(&weights); tap++) {
-            let x = neighbour(tile.corner.x + id.x, tap, tile.size.x);
-            sum += weights[tap] * pixels[id.y * tile.size.x + x];
-        }
-        blurred[id.y * tile.inner.x + id.x] = sum;
-    }"""
-)
-
-sharpen_columns = tg.Kernel(
-    _SHARED
-    + """
-    @group(0) @binding(3) var<storage, read> blurred: array<f32>;
-    @group(0) @binding(4) var<storage, read_write> sharp: array<f32>;
-
-    @compute @workgroup_size(32, 8)
-    fn sharpen_columns(@builtin(global_invocation_id) id: vec3u) {
-        if any(id.xy >= tile.inner) { return; }
-        let at = tile.corner + id.xy;
-        var sum = 0.0;
-        for (var tap = 0u; tap < arrayLength(&weights); tap++) {
-            let y = neighbour(at.y, tap, tile.size.y);
-            sum += weights[tap] * blurred[y * tile.inner.x + id.x];
-        }
-        let pixel = pixels[at.y * tile.size.x + at.x];
-        sharp[id.y * tile.inner.x + id.x] = pixel + tile.amount * (pixel - sum);
-    }"""
-)
+# Tiles
 
 
 class Span(NamedTuple):
@@ -122,80 +58,157 @@ class Span(NamedTuple):
     outer: slice
 
 
-def sharpen(gpu: tg.Scheduler, source: Picture, target: Picture, sigma: float, amount: float) -> None:
-    radius = int(4 * sigma + 0.5)
-    bell = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-    weights = gpu.upload((bell / bell.sum()).astype(np.float32), name="weights")
+class Tile(NamedTuple):
+    rows: Span
+    columns: Span
+    channels: Span
 
-    def declare(scope: tg.Scope, item: tuple[Span, Span, int]) -> tg.Event:
-        rows, columns, channel = item
-        inner, outer = (rows.inner, columns.inner), (rows.outer, columns.outer)
-        if source.alpha and channel == depth - 1:
-            return scope.host(lambda: np.copyto(target.channels()[*inner, -1], source.channels()[*inner, -1]))
+    @property
+    def inner(self) -> tuple[slice, ...]:
+        return tuple(span.inner for span in self)
 
-        height, width = (axis.stop - axis.start for axis in outer)
-        inner_height, inner_width = (axis.stop - axis.start for axis in inner)
-        tile = {
-            "size": (width, height),
-            "corner": (columns.inner.start - columns.outer.start, rows.inner.start - rows.outer.start),
-            "inner": (inner_width, inner_height),
-            "amount": amount,
-        }
-        pixels = scope.buffer((height, width), np.float32)
-        blurred = scope.buffer((height, inner_width), np.float32)
-        sharp = scope.buffer((inner_height, inner_width), np.float32)
-        shared = {"tile": tile, "weights": weights, "pixels": pixels, "blurred": blurred}
-
-        # The transfer functions convert the pixels on their way to and from staging memory.
-        scope.copy_in(pixels, lambda staged: _convert(source.channels()[*outer, channel], staged))
-        scope.compute(blur_rows(**shared), threads=(inner_width, height))
-        scope.compute(sharpen_columns(**shared, sharp=sharp), threads=(inner_width, inner_height))
-        return scope.copy_out(sharp, lambda staged: _convert(staged, target.channels()[*inner, channel]))
-
-    depth = source.channels().shape[2]
-    axes = (*_cut(source.channels(), radius, gpu.memory_limit), range(depth))
-    pause = 0.1 if sys.stderr.isatty() else 2  # a log keeps every drawing of the bar
-    with (
-        tqdm(total=math.prod(map(len, axes)), unit="tile", mininterval=pause) as bar,
-        gpu.map(declare, itertools.product(*axes)) as finished,
-    ):
-        for _ in finished:
-            bar.update()
+    @property
+    def outer(self) -> tuple[slice, ...]:
+        return tuple(span.outer for span in self)
 
 
-def _cut(image: Array, radius: int, limit: int | None) -> tuple[list[Span], list[Span]]:
-    """Tiles that are long in the direction in which the image is stored, so that they touch few pages."""
+def _as_stored(source: Picture, target: Picture) -> tuple[Picture, Picture]:
+    """Both, flipped and transposed so that the source's rows run forwards in memory.
+
+    The filter is symmetric, so its result is the same.
+    """
+    image = source.channels()
+    flips = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in image.strides[:2])
+    down, across, _ = _distances(image)
+    axes = (1, 0, 2) if down < across else (0, 1, 2)
+
+    def turned(picture: Picture) -> Picture:
+        return Picture(lambda: picture.channels()[flips].transpose(axes), picture.alpha)
+
+    return turned(source), turned(target)
+
+
+def _distances(image: Array) -> list[float]:
+    """The bytes between neighbours along each axis. An axis of length one has any stride, so it goes last."""
+    return [abs(step) if n > 1 else math.inf for n, step in zip(image.shape, image.strides, strict=True)]
+
+
+def _most_samples(gpu: tg.Scheduler, dtype: np.dtype[Any]) -> int:
+    """How many values a tile may hold, with its halo."""
+    binding = min(adapter.limits["max-storage-buffer-binding-size"] for adapter in gpu.devices)
+    most = min(binding // 4, MOST_WORKGROUPS * _kernels(dtype)[1].workgroup_size[0])
+    if gpu.memory_limit is None:
+        return most
+    # Staging takes up to half of the limit, and two tiles share the rest, so that their work overlaps.
+    # A tile has a buffer each way, and one of floats between its kernels.
+    return min(most, gpu.memory_limit // 4 // (2 * dtype.itemsize + 4))
+
+
+def _cut(image: Array, radius: int, samples: int) -> tuple[list[Span], list[Span], list[Span]]:
+    """Strips of the whole width and of all channels where those fit, since they are contiguous."""
     height, width, depth = image.shape
-    if abs(image.strides[0]) < abs(image.strides[1]):
-        columns, rows = _cut(image.swapaxes(0, 1), radius, limit)
-        return rows, columns
-    # A sixteenth of the limit for each of a tile's three buffers leaves room for several tiles, and staging.
-    area = max(MiB // depth, 128 * 128)
-    area = area if limit is None else min(area, limit // 16 // 4)
-    across = min(area // 128, width + 2 * radius)
-    down = min(area // across, 8192)
-    return _spans(height, down - 2 * radius, radius), _spans(width, across - 2 * radius, radius)
+    longest_row, most_rows = 32 * MOST_WORKGROUPS, 8 * MOST_WORKGROUPS  # the grid of blur_columns
+
+    _, between_pixels, between_channels = _distances(image)
+    if between_channels > between_pixels:  # each channel is stored as a plane
+        deep = 1
+    else:  # channels are parted only if the halo would otherwise be most of a tile
+        least_down, least_across = (min(length, 4 * radius + 1) for length in (height, width))
+        deep = max(1, min(depth, samples // (least_down * least_across), longest_row // least_across))
+
+    area = samples // deep
+    down = min(height, 8 * radius + 1, math.isqrt(area))  # at this height, the halo is a quarter of a strip
+    across = min(width, area // down, longest_row // deep)
+    down = min(area // across, most_rows)
+    return _spans(height, down, radius), _spans(width, across, radius), _spans(depth, deep, 0)
 
 
-def _spans(length: int, step: int, radius: int) -> list[Span]:
+def _spans(length: int, longest: int, radius: int) -> list[Span]:
+    step = length if length <= longest else max(longest - 2 * radius, 1)
     return [
         Span(slice(at, min(at + step, length)), slice(max(at - radius, 0), min(at + step + radius, length)))
         for at in range(0, length, step)
     ]
 
 
-def _convert(values: Array, into: Array) -> None:
-    """Integers are rounded and saturate. A float that does not fit is an error."""
-    if into.dtype.kind != "f":
-        bounds = np.iinfo(into.dtype)
-        # The largest value of a wide integer would round up, and out of range, as a float.
-        highest = np.floor(np.nextafter(values.dtype.type(bounds.max + 1), 0))
-        values = np.rint(values).clip(bounds.min, highest)
-    try:
-        with np.errstate(over="raise"):
-            into[...] = values
-    except FloatingPointError:
-        raise ImageError(f"some values are too large for {into.dtype.name}") from None
+# The filter
+
+
+def sharpen(gpu: tg.Scheduler, source: Picture, target: Picture, sigma: float, amount: float) -> None:
+    radius = int(4 * sigma + 0.5)
+    bell = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    weights = gpu.upload((bell / bell.sum()).astype(np.float32), name="weights")
+
+    source, target = _as_stored(source, target)
+    image = source.channels()
+    stored = image.dtype.newbyteorder("=")
+    on_host = stored.itemsize > 4 or stored != target.pixels().dtype.newbyteorder("=")
+    dtype = np.dtype(np.float32) if on_host else stored
+    blur_columns, sharpen_rows = _kernels(dtype)
+    can_overflow = dtype == np.float16
+
+    def declare(scope: tg.Scope, tile: Tile) -> tg.Event:
+        height, width, depth = (axis.stop - axis.start for axis in tile.outer)
+        inner_height, inner_width, _ = (axis.stop - axis.start for axis in tile.inner)
+        top, left, _ = (span.inner.start - span.outer.start for span in tile)
+        colours = depth - (source.alpha and tile.channels.inner.stop == image.shape[2])
+        layout = {
+            "size": (width * depth, height),
+            "corner": (left * depth, top),
+            "inner": (inner_width * depth, inner_height),
+            "depth": depth,
+            "colours": colours,
+            "amount": amount,
+        }
+        pixels = scope.buffer((height, width, depth), f"u{dtype.itemsize}")
+        blurred = scope.buffer((inner_height, width, depth), np.float32)
+        sharp = scope.buffer((inner_height, inner_width, depth), pixels.dtype)
+        overflowed = scope.buffer(1, np.uint32)  # one for all tiles would make each wait for the last
+        shared = {"tile": layout, "weights": weights, "pixels": pixels, "blurred": blurred}
+
+        def convert_in(staged: Array) -> None:
+            convert(source.pixels()[tile.outer][..., :colours], staged.view(dtype)[..., :colours])
+
+        def convert_out(staged: Array) -> None:
+            into = target.pixels()[tile.inner]
+            convert(staged.view(dtype)[..., :colours], into[..., :colours])
+            if colours < depth:  # alpha would lose bits as float32
+                np.copyto(into[..., -1], source.pixels()[tile.inner][..., -1])
+
+        scope.copy_in(pixels, convert_in if on_host else _bits(source.pixels()[tile.outer]))
+        words = math.ceil(width * depth * dtype.itemsize / 4)
+        scope.compute(blur_columns(**shared), threads=(words, inner_height))
+        scope.compute(sharpen_rows(**shared, sharp=sharp, overflowed=overflowed), threads=sharp.size)
+        # Not at the scope's end, so that the next tile has the memory while this one is copied out.
+        scope.free(pixels)
+        scope.free(blurred)
+        written = scope.copy_out(sharp, convert_out if on_host else _bits(target.pixels()[tile.inner]))
+        return scope.copy_out(overflowed) if can_overflow else written
+
+    axes = _cut(image, radius, _most_samples(gpu, dtype))
+    pause = 0.1 if sys.stderr.isatty() else 2  # a log keeps every drawing of the bar
+    with (
+        tqdm(total=math.prod(map(len, axes)), unit="tile", mininterval=pause) as bar,
+        gpu.map(declare, itertools.starmap(Tile, itertools.product(*axes))) as results,
+    ):
+        for result in results:
+            if can_overflow and result[0]:
+                raise ImageError(f"some values are too large for {dtype.name}")
+            bar.update()
+
+
+@cache
+def _kernels(dtype: np.dtype[Any]) -> tuple[tg.Kernel, tg.Kernel]:
+    constants = {"BITS": 8 * dtype.itemsize, "SIGNED": dtype.kind == "i", "FLOAT": dtype.kind == "f"}
+    return (
+        tg.Kernel(SHADER, entry_point="blur_columns", constants=constants),
+        tg.Kernel(SHADER, entry_point="sharpen_rows", constants=constants),
+    )
+
+
+def _bits(values: Array) -> Array:
+    """The same memory as unsigned integers, which a kernel can bind as words."""
+    return values.view(f"{values.dtype.byteorder}u{values.itemsize}")
 
 
 def compare_with_scipy(source: Picture, target: Picture, sigma: float, amount: float) -> float:
@@ -207,7 +220,7 @@ def compare_with_scipy(source: Picture, target: Picture, sigma: float, amount: f
         strength = 0 if source.alpha and channel == before.shape[2] - 1 else amount
         with np.errstate(invalid="ignore"):
             detail = plane - scipy.ndimage.gaussian_filter(plane, sigma, mode="nearest")
-            _convert(plane + strength * detail if strength else plane, expected)
+            convert(plane + strength * detail if strength else plane, expected)
         finite = np.isfinite(expected)
         difference = np.abs(after[..., channel][finite].astype(float) - expected[finite]).max(initial=0)
         precision = max(1e-5, float(np.finfo(after.dtype).eps)) if after.dtype.kind == "f" else 1e-5
@@ -216,184 +229,6 @@ def compare_with_scipy(source: Picture, target: Picture, sigma: float, amount: f
             raise ImageError(f"the result differs from SciPy's by {difference:g} in channel {channel}")
         worst = max(worst, difference)
     return worst
-
-
-# Reading
-
-_ORIENTATION = 274  # the tag's number, in EXIF and in TIFF
-
-
-def read(path: Path) -> Picture:
-    """The file's content decides how it is read, not its name."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(32)
-        if head.startswith(b"\x93NUMPY"):
-            picture = _read_npy(path)
-        elif head.startswith((b"II", b"MM")):
-            picture = _read_tiff(path)
-        else:
-            picture = _read_with_pillow(path, deep_png=head[1:4] == b"PNG" and head[24:25] == b"\x10")
-    except PIL.UnidentifiedImageError:
-        raise ImageError(f"cannot read {path}: it is not a .npy, PNG, JPEG or TIFF file") from None
-    except Exception as error:  # each decoder has its own errors for a damaged file
-        raise ImageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-    pixels = picture.pixels()
-    if pixels.ndim not in (2, 3) or not pixels.size or pixels.dtype.kind not in "uif":
-        raise ImageError(
-            f"{path} holds {pixels.dtype} {pixels.shape}, but an image is integers or floats, "
-            "as (rows, columns) or (rows, columns, channels), and is not empty"
-        )
-    return picture
-
-
-def _read_npy(path: Path) -> Picture:
-    picture = Picture(_mapper(np.load(path, mmap_mode="r"), "r"))
-    shape = picture.pixels().shape
-    if len(shape) == 3 and shape[2] > max(4, shape[0]):
-        raise ImageError(f"its shape {shape} is not (rows, columns, channels): move the channels to the end")
-    return picture
-
-
-def _mapper(mapped: np.memmap[Any, Any], mode: str) -> Callable[[], Array]:
-    """Maps the same file again. np.load would parse its header, which is not thread-safe on Python 3.11."""
-    order = "F" if np.isfortran(mapped) else "C"
-    return partial(np.memmap, mapped.filename, mapped.dtype, mode, mapped.offset, mapped.shape, order)
-
-
-def _read_tiff(path: Path) -> Picture:
-    with tifffile.TiffFile(path) as tiff:
-        if (count := sum(not (page.is_reduced or page.is_mask) for page in tiff.pages)) != 1:
-            raise ImageError(f"it holds {count} images, and only single images are filtered")
-        page = tiff.pages.first
-        if page.axes not in ("YX", "YXS", "SYX") or tiff.series[0].size > page.size:
-            raise ImageError("it holds a volume, and only single images are filtered")
-        kind = tifffile.PHOTOMETRIC(page.photometric).name
-        if kind == "YCBCR" and page.compression == tifffile.COMPRESSION.JPEG:
-            kind = "RGB"  # once decoded
-        deep_palette = kind == "PALETTE" and page.bitspersample > 8
-        if not (deep_palette or (kind in ("MINISBLACK", "MINISWHITE", "RGB") and page.bitspersample >= 8)):
-            return _read_with_pillow(path, deep_png=False)
-
-        pixels = np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray()
-        if deep_palette:
-            pixels = page.colormap.T[pixels]
-        white = (1 << page.bitspersample) - 1 if pixels.dtype.kind == "u" else 1
-        if kind == "MINISWHITE":
-            grey = np.atleast_3d(pixels)[..., 0]
-            grey[...] = white - grey
-        last = page.extrasamples[-1] if page.extrasamples else tifffile.EXTRASAMPLE.UNSPECIFIED
-        if last == tifffile.EXTRASAMPLE.ASSOCALPHA:  # the colours have been multiplied by their opacity
-            colours, opacity = pixels[..., :-1], pixels[..., -1:] / white
-            _convert(colours / np.where(opacity > 0, opacity, 1), colours)
-        pixels = _upright(pixels, page.tags.valueof(_ORIENTATION))
-        return Picture(lambda: pixels, last != tifffile.EXTRASAMPLE.UNSPECIFIED, page.iccprofile)
-
-
-def _read_with_pillow(path: Path, deep_png: bool) -> Picture:
-    PIL.Image.MAX_IMAGE_PIXELS = None  # large images are the point
-    # Given a name, Pillow would map the file, and then scrambles a rotated TIFF.
-    with path.open("rb") as file, PIL.Image.open(file, formats=["PNG", "JPEG", "TIFF"]) as image:
-        if image.format == "PNG" and image.n_frames > 1:
-            raise ImageError("it is an animation, and only single images are filtered")
-        image.load()
-        if deep_png:  # Pillow keeps only 8 bits of each colour
-            pixels = imagecodecs.png_decode(path.read_bytes())
-        else:
-            mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-            pixels = np.asarray(image.convert(mode + "A" * image.has_transparency_data))
-        pixels = _upright(pixels, image.getexif().get(_ORIENTATION))
-        profile = None if image.mode in ("CMYK", "LAB") else image.info.get("icc_profile")
-    return Picture(lambda: pixels, pixels.shape[2:] in ((2,), (4,)), profile)
-
-
-def _upright(pixels: Array, orientation: object) -> Array:
-    if orientation in (5, 6, 7, 8):
-        pixels = pixels.swapaxes(0, 1)
-    if orientation in (2, 3, 6, 7):
-        pixels = pixels[:, ::-1]
-    return pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
-
-
-# Writing
-
-
-class Format(NamedTuple):
-    name: str
-    dtypes: tuple[str, ...]
-    depths: tuple[int, ...]
-    longest_side: int
-
-
-_PNG = Format("PNG", ("uint8", "uint16"), (1, 2, 3, 4), 1_000_000)
-_JPEG = Format("JPEG", ("uint8",), (1, 3), 65_500)
-_NARROW_FORMATS = {".png": _PNG, ".jpg": _JPEG, ".jpeg": _JPEG}
-_SUFFIXES = (".npy", *_NARROW_FORMATS, ".tif", ".tiff")
-
-
-def in_memory_like(source: Picture) -> Picture:
-    model = source.pixels()
-    pixels = np.empty(model.shape, model.dtype.newbyteorder("="))
-    return replace(source, pixels=lambda: pixels)
-
-
-@contextmanager
-def writing(path: Path, source: Picture) -> Iterator[Picture]:
-    """A picture to fill. It takes the place of `path` only once it is whole."""
-    model, suffix, place = source.pixels(), path.suffix.lower(), path.resolve()
-    _check_holds(path, source.channels())
-    if place.exists() and not place.is_file():
-        raise ImageError(f"cannot write {path}: it is not a plain file")
-    try:
-        with tempfile.TemporaryDirectory(dir=place.parent, prefix=".filter_image-") as folder:
-            draft = Path(folder, "draft" + suffix)
-            if suffix == ".npy":
-                # A mapped file that finds the disk full ends the process with a signal.
-                if shutil.disk_usage(folder).free < model.nbytes:
-                    raise ImageError(f"cannot write {path}: the disk has no room for {model.nbytes:,} bytes")
-                form = model.dtype, model.shape, np.isfortran(model)
-                yield replace(source, pixels=_mapper(np.lib.format.open_memmap(draft, "w+", *form), "r+"))
-            else:
-                yield (target := in_memory_like(source))
-                _encode(draft, target)
-            draft.replace(place)
-    except OSError as error:
-        raise ImageError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-def _check_holds(path: Path, image: Array) -> None:
-    suffix, (height, width, depth) = path.suffix.lower(), image.shape
-    if suffix not in _SUFFIXES:
-        raise ImageError(f"cannot write {path}: its name must end in one of {', '.join(_SUFFIXES)}")
-    if (narrow := _NARROW_FORMATS.get(suffix)) is None:
-        return
-    for fits, what in (
-        (image.dtype.name in narrow.dtypes, f"{image.dtype.name} pixels"),
-        (depth in narrow.depths, f"{depth} channels"),
-        (max(height, width) <= narrow.longest_side, f"a side of {max(height, width):,} pixels"),
-    ):
-        if not fits:
-            raise ImageError(f"cannot write {path}: {narrow.name} cannot hold {what}. Use .tif or .npy")
-
-
-def _encode(path: Path, picture: Picture) -> None:
-    depth = picture.channels().shape[2]
-    pixels = picture.channels()[..., 0] if depth == 1 else picture.channels()
-    if path.suffix not in _NARROW_FORMATS:
-        colours = 3 if depth in (3, 4) and depth - picture.alpha >= 3 else 1
-        extras = ["unspecified"] * (depth - colours - picture.alpha) + ["unassalpha"] * picture.alpha
-        tifffile.imwrite(
-            path,
-            pixels,
-            photometric="rgb" if colours == 3 else "minisblack",
-            planarconfig="contig" if depth > 1 else None,
-            extrasamples=extras or None,
-            iccprofile=picture.profile,
-        )
-    elif pixels.dtype == np.uint16 and depth > 1:
-        path.write_bytes(imagecodecs.png_encode(pixels))
-    else:
-        PIL.Image.fromarray(pixels).save(path, quality=95, icc_profile=picture.profile)
 
 
 # The command

@@ -1,3 +1,4 @@
+import itertools
 import re
 import subprocess
 import sys
@@ -9,12 +10,20 @@ import scipy.ndimage
 import tifffile
 from PIL import Image, ImageCms, ImageOps
 
+import taskgraph as tg
 from examples import filter_image
 
 
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def small_gpu():
+    """Shared, so that each type's kernels compile once. Without spilling, too large a tile fails."""
+    with tg.Scheduler(memory_limit="1MiB", spill=False) as gpu:
+        yield gpu
 
 
 def noise(shape, dtype="u1"):
@@ -27,6 +36,13 @@ def noise(shape, dtype="u1"):
 
 def run(*arguments):
     filter_image.main(["--memory-limit", "1MiB", *arguments])
+
+
+def sharpened(gpu, image, alpha=False, sigma=2, amount=1, dtype=None):
+    result = np.zeros_like(image, dtype)
+    source, target = filter_image.Picture(lambda: image, alpha), filter_image.Picture(lambda: result, alpha)
+    filter_image.sharpen(gpu, source, target, sigma, amount)
+    return result
 
 
 def assert_sharpened(result, image, alpha=False, sigma=2):
@@ -77,6 +93,90 @@ def test_npy(shape, dtype, order):
     np.save("in.npy", image := noise(shape, dtype).copy(order))
     run("in.npy", "out.npy", "--check")
     assert_sharpened(np.load("out.npy"), image)
+
+
+DTYPES = ["u1", "i1", "u2", "i2", "f2", "u4", "i4", "f4", "u8", "i8", "f8", ">i2", ">f2", ">f4"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "alpha"),
+    [((401, 37, 3), False), ((83, 703), False), ((131, 133, 2), True), ((5, 3, 3), True), ((1, 1), False)],
+    ids=["strips", "rectangles", "alpha", "within-the-halo", "one-pixel"],
+)
+def test_every_type_with_rows_that_end_inside_a_word(small_gpu, dtype, shape, alpha):
+    image = noise(shape, dtype)
+    assert_sharpened(sharpened(small_gpu, image, alpha), image, alpha)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2"])
+def test_both_transfer_routes(gpu, dtype):
+    image = noise((21, 35, 3), dtype)
+    assert_sharpened(sharpened(gpu, image), image)
+
+
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(3))), ids=str)
+@pytest.mark.parametrize(("down", "across"), [(1, 1), (-1, 1), (1, -1), (-1, -1)])
+def test_every_order_travels_as_it_is_stored(small_gpu, monkeypatch, axes, down, across):
+    image = noise((127, 131, 4)).transpose(axes).copy().transpose(np.argsort(axes))[::down, ::across]
+    sent, copy_in = [], tg.Scope.copy_in
+
+    def record(scope, buffer, source, **options):
+        if len(buffer.shape) == 3:
+            sent.append(source)
+        return copy_in(scope, buffer, source, **options)
+
+    monkeypatch.setattr(tg.Scope, "copy_in", record)
+    assert_sharpened(sharpened(small_gpu, image, alpha=True), image, alpha=True)
+    assert len(sent) > 1
+    assert all(np.shares_memory(tile, image) and tile[0].flags.c_contiguous for tile in sent)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "i8"])
+@pytest.mark.parametrize(("shape", "sigma"), [((41, 39, 45), 2), ((3, 3, 9001), 2), ((170, 165, 2), 10)])
+def test_channels_that_do_not_fit_one_tile(small_gpu, dtype, shape, sigma):
+    image = noise(shape, dtype)
+    assert_sharpened(sharpened(small_gpu, image, True, sigma), image, True, sigma)
+
+
+@pytest.mark.parametrize("limit", ["1MiB", "256MiB", None])
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_tiles_of_any_shape_fit_the_device(limit, dtype):
+    shapes = [(16384, 16384, 3), (1, 10**7, 1), (10**7, 2, 1), (2, 2, 10**7), (200, 200, 999), (150, 9999, 4)]
+    with tg.Scheduler(memory_limit=limit) as gpu:
+        samples = filter_image._most_samples(gpu, np.dtype(dtype))
+    blur_columns, sharpen_rows = filter_image._kernels(np.dtype(dtype))
+    for shape, radius in itertools.product(shapes, [0, 8, 40]):
+        axes = filter_image._cut(np.broadcast_to(np.uint8(0), shape), radius, samples)
+        height, width, depth = (max(span.outer.stop - span.outer.start for span in axis) for axis in axes)
+        assert height * width * depth <= samples <= 65535 * sharpen_rows.workgroup_size[0]
+        assert width * depth <= 65535 * blur_columns.workgroup_size[0]
+        assert height <= 65535 * blur_columns.workgroup_size[1]
+
+
+def test_every_half_float_survives_the_device(small_gpu):
+    bits = np.arange(1 << 16, dtype="u2").reshape(256, 256)
+    image = np.dstack([bits, bits]).view("f2")
+    result = sharpened(small_gpu, image, alpha=True, sigma=0.1)  # one tap, so nothing changes
+    np.testing.assert_array_equal(result[..., 0], np.where(np.isinf(image), np.nan, image)[..., 0])
+    np.testing.assert_array_equal(result[..., 1].view("u2"), bits)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [("u1", 1), ("i1", 1), ("u2", 1), ("i2", 1), ("i4", 1), ("f2", 1e4), ("f2", 1e-4)]
+)
+def test_the_device_rounds_as_numpy_does(small_gpu, dtype, scale):
+    image = noise((150, 151), dtype) * scale
+    expected = np.empty_like(image)
+    filter_image.convert(sharpened(small_gpu, image, dtype="f4"), expected)
+    np.testing.assert_array_equal(sharpened(small_gpu, image), expected)
+
+
+def test_an_infinite_half_float_is_not_an_overflow(small_gpu):
+    image = noise((40, 40), "f2")
+    image[20, 20] = np.inf
+    with np.errstate(invalid="ignore"):
+        assert_sharpened(sharpened(small_gpu, image), image)
 
 
 @pytest.mark.parametrize("sigma", [0.1, filter_image.LARGEST_SIGMA])
@@ -194,6 +294,7 @@ def test_tiff_whose_samples_are_not_its_colours(tmp_path):
         ("complex.npy out.npy", "integers or floats"),
         ("planes.npy out.npy", "channels to the end"),
         ("huge.npy out.npy", "too large for float32"),
+        ("bright.npy out.npy", "too large for float16"),
         ("huge.npy out.png", "PNG cannot hold float64"),
         ("in.png out.jpg", "JPEG cannot hold 4 channels"),
         ("wide.npy out.jpg", "JPEG cannot hold a side"),
@@ -211,6 +312,7 @@ def test_bad_input_gets_one_line_and_changes_no_file(tmp_path, arguments, messag
     image = noise((20, 30, 4))
     arrays = {"in": image, "line": image.ravel(), "empty": image[:0], "complex": image * 1j}
     arrays |= {"planes": image.T, "huge": image * 1e300, "wide": noise((1, 70_000))}
+    arrays["bright"] = (image * 250.0).astype("f2")
     for name, array in arrays.items():
         np.save(name, array)
     Image.fromarray(image).save("in.png")
@@ -246,9 +348,25 @@ def test_a_wrong_result_fails_the_check():
         filter_image.compare_with_scipy(unchanged, unchanged, 2, 1)
 
 
-def test_npy_files_are_never_in_memory_whole():
-    np.save("small.npy", noise((300, 4096), "f8"))
-    size = np.lib.format.open_memmap("large.npy", "w+", "f8", (4096, 4096)).nbytes
+def test_only_a_deep_png_needs_imagecodecs(tmp_path):
+    Image.fromarray(noise((20, 30, 3))).save("in.png")
+    np.save("deep.npy", noise((20, 30, 3), "u2"))
+    program = f"""if True:
+        import runpy, sys
+        sys.modules["imagecodecs"] = None
+        main = runpy.run_path({filter_image.__file__!r})["main"]
+        main(["in.png", "out.tif"])
+        main(["deep.npy", "out.png"])
+        """
+    errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert (tmp_path / "out.tif").exists()
+    assert errors.splitlines()[-1].startswith("error: a 16-bit PNG needs imagecodecs")
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [("f4", 8192), ("f8", 4096)])
+def test_npy_files_are_never_in_memory_whole(dtype, rows):
+    np.save("small.npy", noise((300, 4096), dtype))
+    size = np.lib.format.open_memmap("large.npy", "w+", dtype, (rows, 4096)).nbytes
     program = f"""if True:
         import re, runpy
         main = runpy.run_path({filter_image.__file__!r})["main"]
