@@ -1,15 +1,22 @@
 """Prints every figure beside its peers, floors and target. Name sections to run only those."""
 
 import argparse
+import gc
 import importlib
 import os
 import platform
+import sys
+import time
+import traceback
 
 import taskgraph as tg
 
 SECTIONS = [
+    "main_job",
     "chunk_loop",
+    "heavy_kernel",
     "launches",
+    "round_trip",
     "service",
     "matmul",
     "language_model",
@@ -29,10 +36,24 @@ def main() -> None:
     if unknown := set(chosen) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
     print(f"{tg.devices()[0]}, {os.cpu_count()} cores, Python {platform.python_version()}")
-    for name in chosen:
+    if failed := [name for name in chosen if not run_section(name)]:
+        sys.exit(f"\nfailed: {', '.join(failed)}")
+
+
+def run_section(name: str) -> bool:
+    """Whether it ran to its end. A missed target is a figure, not a failure."""
+    print(f"\n## {name}", end=": ", flush=True)
+    gc.collect()  # so that this section does not pay for the last one's garbage
+    began = time.perf_counter()
+    try:
         section = importlib.import_module(f"benchmarks.{name}")
-        print(f"\n## {name}: {section.__doc__.splitlines()[0]}", flush=True)
+        print(section.__doc__.splitlines()[0], flush=True)
         section.run()
+    except (Exception, SystemExit):  # an example exits if a package that it needs is missing
+        traceback.print_exc(file=sys.stdout)
+        return False
+    print(f"  (took {time.perf_counter() - began:.0f} s)", flush=True)
+    return True
 
 
 main()

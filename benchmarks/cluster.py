@@ -20,6 +20,7 @@ CHUNKS = 8
 ELEMENTS = 1 << 18
 CHUNK_SECONDS = 0.12
 ROUNDS = 7
+LIMIT = "256MiB"
 MULTIPLIER = 1664525
 
 Chunk = NDArray[np.uint32]
@@ -57,7 +58,7 @@ def closed_form(x: Chunk, increments: Chunk, steps: int) -> Chunk:
 def calibrate(x: Chunk) -> tuple[int, float]:
     """The steps at which a chunk takes `CHUNK_SECONDS` on an idle device, and the time that it took."""
     steps = 16
-    with tg.Scheduler() as gpu:
+    with tg.Scheduler(memory_limit=LIMIT) as gpu:
         while True:
             plan, times = plan_of(steps), []
             for _ in range(3):
@@ -78,7 +79,7 @@ class ByHand(distributed.WorkerPlugin):
         self.plan, self.increments, self.adapter = plan, increments, adapter
 
     def setup(self, worker: distributed.Worker) -> None:
-        self.gpu = tg.Scheduler(self.adapter)
+        self.gpu = tg.Scheduler(self.adapter, memory_limit=LIMIT)
         self.resident = self.gpu.upload(self.increments)
 
     def teardown(self, worker: distributed.Worker) -> None:
@@ -96,7 +97,7 @@ def measure() -> dict[str, float]:
     steps, alone = calibrate(increments)
     plan, expected = plan_of(steps), [closed_form(x, increments, steps) for x in chunks]
     adapter = str(tg.devices()[0])
-    with Cluster(workers=WORKERS, device=adapter) as cluster:
+    with Cluster(workers=WORKERS, device=adapter, memory_limit=LIMIT) as cluster:
         client, resident = cluster.client, cluster.constant(increments)
         client.register_plugin(ByHand(plan, increments, adapter))
         sides = {

@@ -1,6 +1,7 @@
 """Timing and printing, shared by all sections."""
 
 import importlib.util
+import resource
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -8,7 +9,9 @@ from collections.abc import Callable, Mapping
 import taskgraph as tg
 from taskgraph.units import format_seconds
 
-MiB = 1 << 20
+Runners = dict[str, Callable[[], object]]
+
+KiB, MiB = 1 << 10, 1 << 20
 SOFTWARE = tg.devices()[0].kind == "software"
 """On a software adapter the work is smaller, and the targets that need a GPU are left out."""
 
@@ -41,8 +44,24 @@ def race(
     return medians
 
 
+def resident_mib() -> float:
+    with open("/proc/self/statm") as pages:
+        return int(pages.read().split()[1]) * resource.getpagesize() / MiB
+
+
 def show(what: str, figure: str) -> None:
     print(f"  {what:<66} {figure}", flush=True)
+
+
+def ratio(what: str, value: float) -> None:
+    show(what, f"{value:.3g}")
+
+
+def at_most_on_gpu(what: str, value: float, target: float) -> None:
+    if SOFTWARE:
+        ratio(what, value)
+    else:
+        at_most(what, value, target)
 
 
 def at_least(what: str, value: float, target: float) -> None:

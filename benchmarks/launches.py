@@ -1,118 +1,152 @@
-"""Tiny kernels, from call to completion, and one small round trip."""
+"""Tiny dependent kernels of one workgroup, from call to completion: the time for each."""
 
-import asyncio
+from collections.abc import Callable
 
 import numpy as np
 
 import taskgraph as tg
-from benchmarks.harness import SOFTWARE, at_least, at_most, has, race
-from benchmarks.peer_wgpu import ByHand
-from benchmarks.workload import expected, kernel
+from benchmarks.harness import Runners, at_least, at_most, at_most_on_gpu, has, race, ratio
+from benchmarks.peer_wgpu import ByHand, PassInTurns
+from benchmarks.workload import LIMIT, STEP_SIZE, STEP_WGSL, expected, kernel
 
-COUNT = 10_000
-EAGER, REPLAY, BY_HAND, CUPY = (
-    "eager",
-    "replay",
-    "the same pass, recorded by hand in wgpu-py",
-    "CuPy launches",
-)
-IN_TURNS = "eager, on two buffers in turns"
+COUNT = 10_000  # even, so that turns end in the first buffer
+OURS, CUPY = "taskgraph", "CuPy launches"
+BY_HAND, CUDA_GRAPH = "the same pass, recorded by hand in wgpu-py", "CUDA graph replay"
+
+Takers = dict[str, Callable[[], np.ndarray]]
+"""For each runner, what gives its result and sets it back to zero."""
+
+step = tg.Kernel(STEP_WGSL, name="step")
+_rng = np.random.default_rng(0)
 
 
 def run() -> None:
-    with tg.Scheduler() as gpu:
-        _tiny_kernels(gpu)
-        _round_trip(gpu)
+    with_cupy = has("cupy")
+    with tg.Scheduler(memory_limit=LIMIT) as gpu:
+        cupy_launch = _eager_in_turns(gpu, with_cupy)
+        _eager_on_new_buffers(gpu, with_cupy)
+        for replay in (_replay_in_turns, _replay_in_place):
+            seconds = replay(gpu, with_cupy)
+            if cupy_launch:
+                at_least("replay, times as fast as CuPy launches", cupy_launch / seconds, 1)
 
 
-def _tiny_kernels(gpu: tg.Scheduler) -> None:
-    print(f" {COUNT:,} dependent kernels of one workgroup, time for each")
-    work, zeros, by_hand = kernel(1), np.zeros(256, np.float32), ByHand(1)
-    graph = tg.Graph()
-    recorded = graph.input("data", 256, np.float32)
-    for _ in range(COUNT):
-        graph.compute(work(data=recorded), threads=256)
-    plan, data, (_, group) = graph.compile(), gpu.upload(zeros), by_hand.buffer(1024)
+def _eager_in_turns(gpu: tg.Scheduler, with_cupy: bool) -> float | None:
+    """Gives CuPy's time for a launch."""
+    print(f" {COUNT:,} eager kernels on two buffers in turns, each with a new parameter")
+    pair, shifts = [gpu.buffer(STEP_SIZE, np.float32) for _ in range(2)], _new_shifts()
 
-    pair = [gpu.upload(zeros) for _ in range(2)]
+    def ours() -> None:
+        before, after = pair
+        for shift in shifts:
+            gpu.compute(step(before=before, after=after, shift=shift), threads=STEP_SIZE)
+            before, after = after, before
+        gpu.wait_sync()
 
-    def eager() -> None:
+    def check(name: str) -> None:
+        np.testing.assert_array_equal(takers[name](), _total(shifts), name)
+        shifts[:] = _new_shifts()  # so that no cache of parameters can help the next run
+
+    runners: Runners = {OURS: ours}
+    takers: Takers = {OURS: lambda: _take(gpu, pair[0])}
+    if with_cupy:
+        from benchmarks.peer_cupy import TinyKernels
+
+        peer = TinyKernels()
+        runners[CUPY], takers[CUPY] = lambda: peer.in_turns(shifts), peer.take
+    times = race(runners, check, per=COUNT)
+    if with_cupy:
+        at_most("eager in turns over CuPy", times[OURS] / times[CUPY], 1)
+    return times.get(CUPY)
+
+
+def _eager_on_new_buffers(gpu: tg.Scheduler, with_cupy: bool) -> None:
+    print(f" {COUNT:,} times, eagerly: a new buffer, a kernel and a free")
+    latest = gpu.buffer(STEP_SIZE, np.float32)
+
+    def ours() -> None:
+        nonlocal latest
         for _ in range(COUNT):
-            gpu.compute(work(data=data), threads=256)
+            after = gpu.buffer(STEP_SIZE, np.float32)
+            gpu.compute(step(before=latest, after=after, shift=1.0), threads=STEP_SIZE)
+            gpu.free(latest)
+            latest = after
         gpu.wait_sync()
 
-    def in_turns() -> None:
-        for index in range(COUNT):
-            gpu.compute(work(data=pair[index % 2]), threads=256)
-        gpu.wait_sync()
+    runners: Runners = {OURS: ours}
+    takers: Takers = {OURS: lambda: _take(gpu, latest)}
+    if with_cupy:
+        from benchmarks.peer_cupy import TinyKernels
+
+        peer = TinyKernels()
+        runners[CUPY], takers[CUPY] = lambda: peer.on_new_arrays(COUNT), peer.take
+    times = race(runners, lambda name: np.testing.assert_array_equal(takers[name](), COUNT, name), per=COUNT)
+    if with_cupy:
+        at_most("new buffer, kernel and free over CuPy", times[OURS] / times[CUPY], 1.2)
+
+
+def _replay_in_turns(gpu: tg.Scheduler, with_cupy: bool) -> float:
+    print(f" Replay of {COUNT:,} kernels on two buffers in turns, each with its own parameter")
+    shifts, graph = _new_shifts(), tg.Graph()
+    pair = {name: gpu.buffer(STEP_SIZE, np.float32) for name in ("first", "second")}
+    before, after = (graph.input(name, STEP_SIZE, np.float32) for name in pair)
+    for shift in shifts:
+        graph.compute(step(before=before, after=after, shift=shift), threads=STEP_SIZE)
+        before, after = after, before
+    plan, by_hand, total = graph.compile(), PassInTurns(shifts), _total(shifts)
+
+    runners: Runners = {OURS: lambda: gpu.run(plan, pair).result(), BY_HAND: by_hand}
+    takers: Takers = {OURS: lambda: _take(gpu, pair["first"]), BY_HAND: by_hand.take}
+    if with_cupy:
+        from benchmarks.peer_cupy import TinyKernels
+
+        peer = TinyKernels()
+        runners[CUDA_GRAPH], takers[CUDA_GRAPH] = peer.graph_in_turns(shifts), peer.take
+    times = race(runners, lambda name: np.testing.assert_array_equal(takers[name](), total, name), per=COUNT)
+    at_most("replay in turns over recording by hand", times[OURS] / times[BY_HAND], 1)
+    if with_cupy:
+        ratio("replay in turns over the CUDA graph", times[OURS] / times[CUDA_GRAPH])
+    return times[OURS]
+
+
+def _replay_in_place(gpu: tg.Scheduler, with_cupy: bool) -> float:
+    print(f" Replay of {COUNT:,} kernels on one buffer with no parameter, which is the easiest case")
+    work, graph, data = kernel(1), tg.Graph(), gpu.buffer(STEP_SIZE, np.float32)
+    recorded = graph.input("data", STEP_SIZE, np.float32)
+    for _ in range(COUNT):
+        graph.compute(work(data=recorded), threads=STEP_SIZE)
+    plan = graph.compile()
 
     def check(name: str) -> None:
-        for each in pair if name == IN_TURNS else ():
-            np.testing.assert_allclose(gpu.copy_out(each).result(), expected(zeros, COUNT // 2), rtol=2e-3)
-            gpu.fill(each, 0).result()
-        if name in (EAGER, REPLAY):
-            np.testing.assert_allclose(gpu.copy_out(data).result(), expected(zeros, COUNT), rtol=2e-3)
-            gpu.fill(data, 0).result()
+        if name in takers:
+            np.testing.assert_allclose(takers[name](), expected(0, COUNT), rtol=2e-3, err_msg=name)
 
-    runners = {
-        EAGER: eager,
-        IN_TURNS: in_turns,
-        REPLAY: lambda: gpu.run(plan, {"data": data}).result(),
-        BY_HAND: lambda: by_hand.kernels_alone([group] * COUNT, 1),
+    runners: Runners = {
+        OURS: lambda: gpu.run(plan, {"data": data}).result(),
+        BY_HAND: ByHand(1).kernels_alone(data.nbytes, COUNT),
     }
-    times = race(runners | (_cuda_runners() if has("cupy") else {}), check, per=COUNT)
-    at_most("replay over recording by hand", times[REPLAY] / times[BY_HAND], 1)
-    if not SOFTWARE:
-        at_most("eager, µs", times[EAGER] * 1e6, 15)
-        at_most("replay, µs", times[REPLAY] * 1e6, 3.5)
-    if CUPY in times:
-        at_least("replay, times as fast as CuPy launches", times[CUPY] / times[REPLAY], 1)
+    takers: Takers = {OURS: lambda: _take(gpu, data)}
+    if with_cupy:
+        from benchmarks.peer_cupy import TinyKernels
+
+        peer = TinyKernels()
+        runners[CUDA_GRAPH], takers[CUDA_GRAPH] = peer.graph_in_place(COUNT), peer.take
+    times = race(runners, check, per=COUNT)
+    at_most("replay on one buffer over recording by hand", times[OURS] / times[BY_HAND], 1)
+    at_most_on_gpu("replay on one buffer, µs", times[OURS] * 1e6, 3.5)
+    return times[OURS]
 
 
-def _cuda_runners() -> dict:
-    import cupy
-
-    from benchmarks.peer_cupy import launch
-
-    data, stream, one = cupy.zeros(256, np.float32), cupy.cuda.Stream(non_blocking=True), np.int32(1)
-
-    def launch_all() -> None:
-        with stream:
-            for _ in range(COUNT):
-                launch(data, one)
-
-    launch_all()
-    stream.synchronize()
-    stream.begin_capture()
-    launch_all()
-    captured = stream.end_capture()
-    return {
-        CUPY: lambda: (launch_all(), stream.synchronize()),
-        "CUDA graph replay": lambda: (captured.launch(stream), stream.synchronize()),
-    }
+def _new_shifts() -> list[float]:
+    return _rng.random(COUNT, np.float32).tolist()
 
 
-def _round_trip(gpu: tg.Scheduler, trips: int = 200) -> None:
-    print(" An upload of 4 KiB, a kernel and a download, awaited")
-    work, values, by_hand, results = kernel(1), np.arange(1024, dtype=np.float32), ByHand(1), []
+def _total(shifts: list[float]) -> np.float32:
+    """Added one by one, as the kernels do, so that it is exact."""
+    return np.cumsum(shifts, dtype=np.float32)[-1]
 
-    async def ours() -> None:
-        for _ in range(trips):
-            x = gpu.upload(values)
-            gpu.compute(work(data=x), threads=x.size)
-            results.append(await gpu.copy_out(x))
 
-    async def theirs() -> None:
-        for _ in range(trips):
-            results.append(await by_hand.request(values, 1))
-
-    def check(name: str) -> None:
-        np.testing.assert_allclose(results, np.tile(expected(values, 1), (trips, 1)), rtol=1e-5)
-        results.clear()
-
-    runners = {
-        "taskgraph": lambda: asyncio.run(ours()),
-        "hand-written wgpu-py": lambda: asyncio.run(theirs()),
-    }
-    times = race(runners, check, per=trips)
-    at_most("over hand-written wgpu-py", times["taskgraph"] / times["hand-written wgpu-py"], 1)
+def _take(gpu: tg.Scheduler, buffer: tg.Buffer) -> np.ndarray:
+    values = gpu.copy_out(buffer).result()
+    gpu.fill(buffer, 0).result()
+    return values

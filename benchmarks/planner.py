@@ -1,4 +1,4 @@
-"""Peak live bytes beside dask.order, and the time to compile.
+"""Peak live bytes, and the time to compile.
 
 Set TASKGRAPH_DAGS to a folder of JSON graphs, in the form that benchmarks/dags.py makes, to add those.
 """
@@ -28,6 +28,8 @@ def run() -> None:
     if folder := os.environ.get("TASKGRAPH_DAGS"):
         graphs |= {path.stem: json.loads(path.read_bytes()) for path in sorted(Path(folder).glob("*.json"))}
     with_dask = has("dask")
+    if with_dask:
+        print("  (dask.order sees no sizes, only edges, so its bytes are a reference and not a rival's)")
     for name, dag in graphs.items():
         problem = dags.as_problem(dag)
         peaks = {"planned": as_graph(dag).compile().peak_bytes}

@@ -5,8 +5,7 @@ import time
 import numpy as np
 
 import taskgraph as tg
-from benchmarks.chunk_loop import resident_mib
-from benchmarks.harness import at_most, show
+from benchmarks.harness import at_most, resident_mib, show
 from benchmarks.workload import expected, kernel
 
 NODES, KERNELS = 1_000_000, 7

@@ -1,4 +1,7 @@
-"""The kernel and the data of the chunk loop, for the library and for each peer."""
+"""The kernels and the data, for the library and for each peer.
+
+Each kernel's WGSL and CUDA do the same work: they have the same guard, constants and parameters.
+"""
 
 import numpy as np
 
@@ -19,12 +22,33 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     data[id.x] = value;
 }"""
 CUDA = """
-extern "C" __global__ void work(float* data, int rounds) {
-    int i = blockIdx.x * 256 + threadIdx.x;
-    float value = data[i];
-    for (int j = 0; j < rounds; j++) value = fmaf(value, 0.9999f, 1.0f);
-    data[i] = value;
+extern "C" __global__ void work(float* data, unsigned length) {
+    unsigned id = blockIdx.x * 256 + threadIdx.x;
+    if (id >= length) return;
+    float value = data[id];
+    for (unsigned i = 0; i < ROUNDS; i++) value = fmaf(value, 0.9999f, 1.0f);
+    data[id] = value;
 }"""
+
+STEP_WGSL = """
+@group(0) @binding(0) var<storage, read> before: array<f32>;
+@group(0) @binding(1) var<storage, read_write> after: array<f32>;
+@group(0) @binding(2) var<uniform> shift: f32;
+@compute @workgroup_size(256)
+fn main(@builtin(global_invocation_id) id: vec3u) {
+    if id.x >= arrayLength(&after) { return; }
+    after[id.x] = before[id.x] + shift;
+}"""
+STEP_CUDA = """
+extern "C" __global__ void add_shift(const float* before, float* after, float shift, unsigned length) {
+    unsigned id = blockIdx.x * 256 + threadIdx.x;
+    if (id >= length) return;
+    after[id] = before[id] + shift;
+}"""
+STEP_SIZE = 256
+"""The elements of a tiny kernel's buffer: one workgroup."""
+
+Chunks = list[tuple[np.ndarray, np.ndarray]]
 
 
 def kernel(rounds: int) -> tg.Kernel:
@@ -43,7 +67,7 @@ class Data:
         self.source *= 100
         self.target = np.full_like(self.source, -1)
 
-    def chunks(self, nbytes: int = CHUNK) -> list[tuple[np.ndarray, np.ndarray]]:
+    def chunks(self, nbytes: int = CHUNK) -> Chunks:
         return list(
             zip(self.source.reshape(-1, nbytes // 4), self.target.reshape(-1, nbytes // 4), strict=True)
         )
@@ -54,7 +78,7 @@ class Data:
         self.target[::4099] = -1
 
 
-def declare_loop(gpu: tg.Scope | tg.Graph, chunks: list, work: tg.Kernel, links: int = 1) -> None:
+def declare_loop(gpu: tg.Scope | tg.Graph, chunks: Chunks, work: tg.Kernel, links: int = 1) -> None:
     for source, target in chunks:
         x = gpu.buffer(source.shape, source.dtype)
         done = gpu.copy_in(x, source)
@@ -64,6 +88,6 @@ def declare_loop(gpu: tg.Scope | tg.Graph, chunks: list, work: tg.Kernel, links:
         gpu.free(x, after=stored)
 
 
-def run_loop(gpu: tg.Scheduler, chunks: list, work: tg.Kernel, links: int = 1) -> None:
+def run_loop(gpu: tg.Scheduler, chunks: Chunks, work: tg.Kernel, links: int = 1) -> None:
     declare_loop(gpu, chunks, work, links)
     gpu.wait_sync()
