@@ -22,7 +22,7 @@ from benchmarks.harness import (
 )
 from benchmarks.peer_wgpu import ByHand
 from benchmarks.workload import CHUNK, LIMIT, TOTAL, Data, declare_loop, kernel, run_loop
-from taskgraph.runtime.workers import copy_threads
+from taskgraph.driver.workers import copy_threads
 
 OURS, BUSY, TRACED = "taskgraph", "taskgraph, while the caller runs pure Python", "taskgraph, traced"
 SMALL, PLAIN = "taskgraph, in chunks of 1 MiB", "plain wgpu-py loop"

@@ -7,7 +7,7 @@ import taskgraph as tg
 from benchmarks.harness import SOFTWARE, MiB, Runners, at_least, at_most, has, race, ratio
 from benchmarks.peer_wgpu import ByHand
 from benchmarks.workload import CHUNK, LIMIT, TOTAL, Data, kernel, run_loop
-from taskgraph.runtime.workers import copy_threads
+from taskgraph.driver.workers import copy_threads
 
 OURS, UNWAVED, CHAIN = "taskgraph", "waves off", "taskgraph, a chain of four kernels"
 STREAMS, RING = "CuPy, four streams", "CuPy, hand-written pinned ring"

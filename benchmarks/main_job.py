@@ -12,7 +12,7 @@ import taskgraph as tg
 from benchmarks.harness import SOFTWARE, MiB, has, race, ratio, show
 from benchmarks.sample_image import Bands, write_noise
 from examples.filter_image import Picture, read, sharpen, writing
-from taskgraph.runtime.workers import copy_threads
+from taskgraph.driver.workers import copy_threads
 
 SIDE, LIMIT = (2048, "8MiB") if SOFTWARE else (16384, "256MiB")
 SIGMA, AMOUNT = 2.0, 1.0

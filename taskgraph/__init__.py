@@ -1,5 +1,10 @@
 """An async dependency-graph task scheduler for GPU compute, on wgpu."""
 
+from taskgraph.api.events import Event
+from taskgraph.api.graphs import Graph
+from taskgraph.api.plans import Plan
+from taskgraph.api.scheduler import Scheduler, devices
+from taskgraph.api.scope import Scope
 from taskgraph.backends.protocol import Adapter
 from taskgraph.errors import (
     Cancelled,
@@ -16,11 +21,6 @@ from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.kernels import Kernel
 from taskgraph.moved import register_old_names as _register_old_names
 from taskgraph.plan.profile import Profile
-from taskgraph.runtime.events import Event
-from taskgraph.runtime.graphs import Graph
-from taskgraph.runtime.plans import Plan
-from taskgraph.runtime.scheduler import Scheduler, devices
-from taskgraph.runtime.scope import Scope
 from taskgraph.trace.stats import Stats
 from taskgraph.trace.trace import Trace
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from taskgraph.backends.protocol import Adapter
 from taskgraph.backends.webgpu.adapters import devices, pick
+from taskgraph.backends.webgpu.device import executor_for
 from taskgraph.errors import TaskGraphError, UsageError
 from taskgraph.measure import measure
 from taskgraph.plan.profile import Profile
@@ -70,7 +71,9 @@ def _describe(adapter: Adapter) -> str:
     wrapped = textwrap.wrap(
         features, 100, initial_indent="  features: ", subsequent_indent="    ", break_on_hyphens=False
     )
-    return "\n".join([f"{adapter.index}: {adapter}", *lines, *wrapped, ""])
+    return "\n".join(
+        [f"{adapter.index}: {adapter}", *lines, *wrapped, f"  executor: {executor_for(adapter)}", ""]
+    )
 
 
 def _report(profile: Profile) -> str:

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from taskgraph.api.graphs import Graph
+from taskgraph.api.scheduler import Scheduler
 from taskgraph.backends.protocol import Adapter
+from taskgraph.backends.webgpu.adapters import MAPPABLE
+from taskgraph.driver.workers import copy_threads
 from taskgraph.graph.kernels import Kernel
 from taskgraph.plan.profile import Profile
-from taskgraph.runtime.graphs import Graph
-from taskgraph.runtime.scheduler import Scheduler
-from taskgraph.runtime.workers import copy_threads
 from taskgraph.trace.records import Span
 from taskgraph.units import MiB
 
@@ -36,11 +37,12 @@ def measure(adapter: Adapter) -> Profile:
     chunks = np.ones((8, MiB) if software else (24, 8 * MiB), np.float32)
     # The host's work for a node is slower while copy threads run, so on a card these rows employ them.
     rows = np.ones((20, 256), np.float32) if software else chunks.reshape(-1, MiB // 4)[:256]
+    default_waves = adapter.kind == "discrete" and MAPPABLE in adapter.features
     with Scheduler(adapter, memory_limit="512MiB") as gpu:
         return Profile(
             name=str(adapter),
             copy_threads=copy_threads(),
-            waves=gpu._backends[0].waves,
+            waves=default_waves,
             software=software,
             staging=_staging(gpu) if adapter.kind == "discrete" else "shared",
             **_host_rates(gpu, chunks),

@@ -9,6 +9,8 @@ _MOVED = {
     "taskgraph.observe.stats": "taskgraph.trace.stats",
     "taskgraph.observe.summary": "taskgraph.trace.summary",
     "taskgraph.observe.trace": "taskgraph.trace.trace",
+    "taskgraph.runtime.graphs": "taskgraph.api.graphs",
+    "taskgraph.runtime.plans": "taskgraph.api.plans",
 }
 
 

@@ -2,6 +2,7 @@
 
 import operator
 import re
+import sys
 from typing import SupportsIndex
 
 from taskgraph.errors import UsageError
@@ -10,6 +11,7 @@ KiB = 1 << 10
 MiB = 1 << 20
 GiB = 1 << 30
 
+UNLIMITED = sys.maxsize // 4
 SMALLEST_LIMIT = MiB
 RESERVE = 256 * KiB
 """The part of a memory limit that buffers cannot have, so that a transfer can always start."""

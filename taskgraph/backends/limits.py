@@ -6,7 +6,7 @@ wgpu reports a broken limit for a whole batch, late, or not at all.
 from taskgraph.backends.protocol import Adapter
 from taskgraph.errors import ShaderError, UsageError
 from taskgraph.graph.buffers import Access, Storage
-from taskgraph.graph.kernels import Kernel, Launch
+from taskgraph.graph.launches import Shader
 from taskgraph.graph.nodes import Compute
 from taskgraph.units import KiB, format_bytes
 from taskgraph.wgsl import Binding
@@ -23,30 +23,36 @@ class Limits:
         self._most_workgroups = limits["max-compute-workgroups-per-dimension"]
         self._alignment = {s: limits[f"min-{s}-buffer-offset-alignment"] for s in ("storage", "uniform")}
         self._alignment["uniform"] = max(self._alignment.values())  # some are bound as storage; see Binding
+        self.value_alignment = self._alignment["uniform"]
+        self.largest_buffer = limits["max-buffer-size"]
+        self.largest_binding = limits["max-storage-buffer-binding-size"]
         self._largest = {s: limits[f"max-{s}-buffer-binding-size"] for s in ("storage", "uniform")}
 
     def check_buffer(self, storage: Storage) -> None:
-        if storage.padded > (most := self._limits["max-buffer-size"]):
+        if storage.padded > (most := self.largest_buffer):
             raise UsageError(
                 f"a buffer of {storage.nbytes:,} bytes is over the max-buffer-size of {self._adapter}, "
                 f"{most:,} bytes: split the data over several buffers"
             )
 
-    def check_kernel(self, kernel: Kernel) -> None:
-        if missing := sorted(kernel._interface.features - self._adapter.features):
+    def check_kernel(self, kernel: Shader) -> None:
+        if missing := sorted(kernel.interface.features - self._adapter.features):
             raise ShaderError(
                 f"kernel {kernel.name!r} needs the feature {', '.join(missing)}, which {self._adapter} lacks"
             )
-        x, y, z = kernel.workgroup_size
-        spaces = [binding.space for binding in kernel._used]
-        slots = [binding for binding in kernel._used if binding.space != "immediate"]
+        x, y, z = kernel.interface.workgroup_size
+        spaces = [binding.space for binding in kernel.used]
+        slots = [binding for binding in kernel.used if binding.space != "immediate"]
         storage = sum(binding.buffer_type != "uniform" for binding in slots)
         needs = {
             "max-compute-workgroup-size-x": (x, "a workgroup {} wide"),
             "max-compute-workgroup-size-y": (y, "a workgroup {} high"),
             "max-compute-workgroup-size-z": (z, "a workgroup {} deep"),
             "max-compute-invocations-per-workgroup": (x * y * z, "{} invocations in a workgroup"),
-            "max-compute-workgroup-storage-size": (kernel.workgroup_bytes, "{} bytes of workgroup memory"),
+            "max-compute-workgroup-storage-size": (
+                kernel.interface.workgroup_bytes,
+                "{} bytes of workgroup memory",
+            ),
             "max-storage-buffers-per-shader-stage": (storage, "{} storage buffers"),
             "max-uniform-buffers-per-shader-stage": (spaces.count("uniform"), "{} uniforms"),
             "max-dynamic-uniform-buffers-per-pipeline-layout": (spaces.count("uniform"), "{} uniforms"),
@@ -66,39 +72,25 @@ class Limits:
                 )
 
     def check_compute(self, node: Compute) -> None:
-        for launch, grid, count in node.summary:
-            if not count:
-                continue
-            if max(grid) > self._most_workgroups:
-                raise UsageError(
-                    f"kernel {launch.kernel.name!r} would need {grid} workgroups, but the limit is "
-                    f"{self._most_workgroups} along each axis (max-compute-workgroups-per-dimension): "
-                    "use a larger @workgroup_size, a second axis, or several views of the buffer"
-                )
-            if self._is_plain(node, launch):
-                continue
-            values = 0
-            for binding, argument in zip(launch.kernel._used, launch.arguments, strict=True):
-                if type(argument) is int:
-                    self._check_binding(launch.kernel, binding, node.accesses[argument])
-                else:
-                    values += binding.min_size + -binding.min_size % self._alignment["uniform"]
-            if values > PARAMETER_BYTES:
-                raise UsageError(
-                    f"kernel {launch.kernel.name!r} gets {format_bytes(values)} of values, and at most "
-                    f"{format_bytes(PARAMETER_BYTES)} can go with a dispatch: pass the large ones as buffers"
-                )
+        launch, name = node.launch, node.launch.shader.name
+        if not node.workgroups:
+            return
+        if max(node.grid) > self._most_workgroups:
+            raise UsageError(
+                f"kernel {name!r} would need {node.grid} workgroups, but the limit is "
+                f"{self._most_workgroups} along each axis (max-compute-workgroups-per-dimension): "
+                "use a larger @workgroup_size, a second axis, or several views of the buffer"
+            )
+        for binding, access in zip(launch.buffers, node.accesses, strict=True):
+            self._check_binding(launch.shader, binding, access)
+        values = sum(binding.min_size + -binding.min_size % self.value_alignment for binding in launch.values)
+        if values > PARAMETER_BYTES:
+            raise UsageError(
+                f"kernel {name!r} gets {format_bytes(values)} of values, and at most "
+                f"{format_bytes(PARAMETER_BYTES)} can go with a dispatch: pass the large ones as buffers"
+            )
 
-    def _is_plain(self, node: Compute, launch: Launch) -> bool:
-        """The common case, decided quickly: whole buffers of the scheduler's own, and few values."""
-        if node.members or launch.kernel._uniform_bytes > PARAMETER_BYTES // 2:
-            return False
-        for storage, start, stop, _, _ in node.accesses:
-            if start or not 0 < stop == storage.nbytes <= self._largest["storage"] or storage.adopted:
-                return False
-        return True
-
-    def _check_binding(self, kernel: Kernel, binding: Binding, access: Access) -> None:
+    def _check_binding(self, kernel: Shader, binding: Binding, access: Access) -> None:
         storage, start, stop, _, _ = access
         size = binding.min_size if binding.space == "uniform" else stop - start
         alignment, largest = self._alignment[binding.space], self._largest[binding.space]
@@ -118,12 +110,12 @@ class Limits:
                 f"has {size} bytes, but the max-{binding.space}-buffer-binding-size of {self._adapter} is "
                 f"{largest} bytes: bind views of its rows, one at a time"
             )
-        elif binding.space == "uniform" and storage.adopted and not storage.adopted.usage & _UNIFORM_USAGE:
+        elif binding.space == "uniform" and storage.adopted and not storage.adopted & _UNIFORM_USAGE:
             problem = "is an adopted buffer that lacks the usage UNIFORM"
         else:
             return
         raise UsageError(f"binding {binding.name!r} of kernel {kernel.name!r} {problem}")
 
 
-def _largest(kernel: Kernel, space: str) -> int:
-    return max((binding.min_size for binding in kernel._used if binding.space == space), default=0)
+def _largest(kernel: Shader, space: str) -> int:
+    return max((binding.min_size for binding in kernel.used if binding.space == space), default=0)

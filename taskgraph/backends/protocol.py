@@ -1,11 +1,12 @@
-"""What the runtime needs from a device."""
+"""What the driver needs from a device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
-from taskgraph.engine.messages import Allocate, Batch, Destroy, Lost, Message
-from taskgraph.graph.kernels import Kernel
+from taskgraph.engine.batches import Batch, Block
+from taskgraph.graph.launches import Shader
+from taskgraph.host.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -24,32 +25,56 @@ class Adapter:
         return f"{self.name} ({self.kind}, {self.backend})"
 
 
+@dataclass(slots=True)
+class Report:
+    """A batch has finished. Times are by `time.perf_counter`."""
+
+    batch: Batch
+    lost: bool
+    submitted: float
+    started: float
+    ended: float
+    stamped: bool
+    """Whether `started` and `ended` come from the device's clock, not from watching it."""
+    filling: tuple[float, float]
+    draining: tuple[float, float]
+
+
 class Backend(Protocol):
-    """One device. `execute`, `poll`, `wait` and `close` belong to one thread; any may call the rest."""
+    """One device. `validate` and `compile` are for any thread, and the rest for the driver's."""
 
     adapter: Adapter
     overhead: int
     """The device memory that it holds for itself."""
     waves: bool
+    executor: str
+    lost: Exception | None
 
-    @property
-    def busy(self) -> bool:
-        """Whether it has answers still to give."""
-
-    def validate(self, kernel: Kernel) -> None:
+    def validate(self, shader: Shader) -> None:
         """Raise `ShaderError` if the shader is not valid. Quick, unlike `compile`."""
 
-    def compile(self, kernel: Kernel) -> None: ...
+    def compile(self, shader: Shader) -> None: ...
 
-    def loss(self) -> Lost | None:
-        """If the device is lost, its staging must not be touched."""
+    def allocate(self, block: Block) -> Exception | None: ...
 
-    def execute(self, instruction: Allocate | Destroy | Batch) -> None: ...
+    def adopt(self, block: Block, buffer: Any) -> None: ...
 
-    def poll(self) -> list[Message]:
-        """The answers that are ready. Does not block."""
+    def destroy(self, block: Block) -> None: ...
 
-    def wait(self) -> None:
-        """Block until `poll` has an answer. Nothing can interrupt it."""
+    def buffer(self, block: Block) -> Any:
+        """The object to lend."""
 
-    def close(self) -> None: ...
+    def memory(self, block: Block) -> Array | None:
+        """The bytes of staging that no batch is using, unless the device is lost."""
+
+    def submit(self, batch: Batch) -> None: ...
+
+    def collect(self) -> list[Report]:
+        """Does not block."""
+
+    def changed(self) -> int:
+        """The id of an upload whose source no longer matches its sample, or 0."""
+
+    def pause(self) -> tuple[int, int]: ...
+
+    def resume(self, skipped: list[int]) -> None: ...

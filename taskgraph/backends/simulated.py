@@ -2,116 +2,253 @@
 
 With `kernels` it holds real bytes and runs Python stand-ins for shaders, so that results can be
 checked. It asserts what would abort a real process: the use of a destroyed block, or of more
-memory than the limit.
+memory than the limit. It does all work as late as it may, so that early reuse shows as wrong values.
 """
 
+import heapq
+import itertools
+import random
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from taskgraph.engine.messages import (
-    Allocate,
-    Allocated,
-    Batch,
-    Block,
-    Completed,
-    Destroy,
-    Move,
-    Operation,
-    Paint,
-    Run,
-)
-from taskgraph.graph.nodes import Compute
+from taskgraph.backends.protocol import Adapter, Report
+from taskgraph.backends.stages import Job, Stages
+from taskgraph.engine.batches import Batch, Block, Dispatch, HostCopy, Move, Operation, Paint
+from taskgraph.graph.launches import Shader
+from taskgraph.host.arrays import Array
+from taskgraph.host.strided import gather, scatter
 from taskgraph.plan.profile import Profile
+from taskgraph.units import UNLIMITED, KiB
 
-KernelTime = Callable[[Compute], float]
 StandIn = Callable[..., None]
-"""Gets each binding by name: a buffer as a flat array of its dtype, a value as packed bytes."""
+"""Gets each binding by name: a buffer as a flat array of the binding's dtype, a value as packed bytes."""
 
 _STALE_BYTE = 0xA5
+_PART = 512 * KiB
+
+
+class Agenda:
+    """Virtual time. `chance` stretches delays at random."""
+
+    def __init__(self, chance: random.Random | None = None) -> None:
+        self.time = 1.0
+        self.engine_free_at = self.copiers_free_at = 0.0
+        """All devices share the copy threads."""
+        self.events: list[tuple[float, int, Callable[[], object]]] = []
+        self._chance, self._ties = chance, itertools.count()
+
+    def at(self, time: float, happen: Callable[[], object], earliest: float = 0.0) -> float:
+        if self._chance is not None:
+            time += self._chance.choice((0, 1e-5, 1e-4, 1e-3, 1e-2)) * self._chance.random()
+        heapq.heappush(self.events, (max(time, earliest), next(self._ties), happen))
+        return max(time, earliest)
+
+    def step(self) -> None:
+        time, _, happen = heapq.heappop(self.events)
+        self.time = max(self.time, time)
+        happen()
+
+
+@dataclass
+class _Turns:
+    writable: int
+    turns_given: int = 0
+    turns_ended: int = 0
+
+
+class _Job(Job):
+    batch: Batch
+    operations: list[Operation]
+    posted = started = 0.0
 
 
 class SimulatedDevice:
+    overhead = 145 * KiB  # about what the real backend holds for itself
+    executor = "python"
+
     def __init__(
         self,
         profile: Profile,
-        kernel_time: KernelTime,
+        agenda: Agenda,
+        kernel_time: Callable[[int], float],
         kernels: Mapping[str, StandIn] | None = None,
         limit: int | None = None,
     ) -> None:
-        self.profile = profile
-        self.blocks: set[Block] = set()
+        """`kernel_time` gives the seconds of a node, by its id."""
+        alignments = {f"min-{space}-buffer-offset-alignment": 4 for space in ("storage", "uniform")}
+        self.adapter = Adapter(
+            profile.name, "discrete", "simulated", frozenset(), defaultdict(lambda: UNLIMITED, alignments)
+        )
+        self.profile, self.waves = profile, profile.waves
+        self.lost: Exception | None = None
         self.held = 0
         self.room: int | None = None
         """What the card really has. An allocation beyond it fails."""
-        self._kernel_time, self._kernels, self._limit = kernel_time, kernels, limit
-        self._free_at = 0.0
+        self._agenda, self._kernel_time, self._kernels, self._limit = agenda, kernel_time, kernels, limit
+        self._memory: dict[Block, Any] = {}
+        self._turns: dict[Block, _Turns] = {}
+        self.stages: Stages[_Job] = Stages(depth=3, values_room=0)
+        self._free_at = self._last_heard = 0.0
 
-    def allocate(self, instruction: Allocate) -> Allocated:
-        block = instruction.block
+    def validate(self, shader: Shader) -> None:
+        """It runs any kernel."""
+
+    def compile(self, shader: Shader) -> None:
+        """That takes no time."""
+
+    def allocate(self, block: Block) -> Exception | None:
         if self.room is not None and self.held + block.size > self.room:
-            return Allocated(block, MemoryError("the simulated device is full"))
-        self.blocks.add(block)
+            return MemoryError("the simulated device is full")
         self.held += block.size
         assert self._limit is None or self.held <= self._limit, "the memory limit was passed"
-        if self._kernels is not None:
-            block.memory = np.full(block.size, _STALE_BYTE, np.uint8)
-        return Allocated(block)
+        self._memory[block] = None if self._kernels is None else np.full(block.size, _STALE_BYTE, np.uint8)
+        self._turns[block] = _Turns(block.use == "upload")
+        return None
 
-    def destroy(self, instruction: Destroy) -> None:
-        self.blocks.remove(instruction.block)
-        self.held -= instruction.block.size
-        instruction.block.memory = None
+    def adopt(self, block: Block, buffer: Any) -> None:
+        raise TypeError("a simulated device has no wgpu buffers")
 
-    def submit(self, batch: Batch, now: float) -> tuple[float, Completed]:
-        """Returns when the host will hear of its end, and what it will hear."""
-        latency = self.profile.submit_time / 2
-        started = max(now + latency, self._free_at)
-        self._free_at = started + self._duration(batch.operations)
-        return self._free_at + latency, Completed(batch, now, started, self._free_at, True)
+    def destroy(self, block: Block) -> None:
+        del self._memory[block], self._turns[block]
+        self.held -= block.size
 
-    def apply(self, batch: Batch) -> None:
-        """Do the batch's work. Called as late as possible, so that early reuse shows as wrong values."""
-        for operation in batch.operations:
-            blocks = (
-                operation.blocks
-                if isinstance(operation, Run)
-                else [b for b in operation if isinstance(b, Block)]
-            )
-            assert self.blocks.issuperset(blocks), "a batch uses a block that was destroyed"
-            if self._kernels is None:
-                continue
-            if isinstance(operation, Run):
-                self._run(operation, self._kernels)
-            elif isinstance(operation, Move):
-                source, source_start, target, start, nbytes, _ = operation
-                target.memory[start : start + nbytes] = source.memory[source_start : source_start + nbytes]
-            else:
-                target, start, nbytes, pattern = operation
-                target.memory[start : start + nbytes] = np.frombuffer(
-                    pattern * (nbytes // len(pattern)), np.uint8
-                )
+    def buffer(self, block: Block) -> Any:
+        return self._memory[block]
 
-    def _run(self, run: Run, kernels: Mapping[str, StandIn]) -> None:
-        views = [
-            block.memory[access.start : access.stop].view(access.storage.dtype)
-            for block, access in zip(run.blocks, run.node.accesses, strict=True)
+    def memory(self, block: Block) -> Array | None:
+        assert self.lost or self._turns[block].turns_given == self._turns[block].turns_ended, (
+            "a batch uses it"
+        )
+        return None if self.lost else self.buffer(block)
+
+    def submit(self, batch: Batch) -> None:
+        assert len(set(batch.staging)) == len(batch.staging), "a batch would wait for its own turn"
+        job = _Job(batch.express, batch.follows, [self._turns[block] for block in batch.staging])
+        job.batch = batch
+        agenda = self._agenda
+        # The engine takes the other half of the host's time for each transfer.
+        agenda.engine_free_at = max(agenda.engine_free_at, agenda.time)
+        agenda.engine_free_at += (len(batch.fills) + len(batch.drains)) * self.profile.node_time / 2
+        self.stages.add(job)
+        job.posted = agenda.at(agenda.engine_free_at, self._proceed)
+
+    def collect(self) -> list[Report]:
+        jobs, self.stages.finished = self.stages.finished, []
+        return [
+            Report(j.batch, j.lost, j.submitted, j.started, j.ended, True, j.filling, j.draining)
+            for j in jobs
         ]
-        for dispatch in run.dispatches:
-            if isinstance(dispatch, int):
-                views[dispatch][...] = 0
-                continue
-            kernel, arguments = dispatch[0]
-            values = [views[argument] if isinstance(argument, int) else argument for argument in arguments]
-            kernels[kernel.name](**{b.name: value for b, value in zip(kernel._used, values, strict=True)})
+
+    def changed(self) -> int:
+        return self.stages.changed()
+
+    def pause(self) -> tuple[int, int]:
+        return self.stages.submitted[False], self.stages.submitted[True]
+
+    def resume(self, skipped: list[int]) -> None:
+        self.stages.skip(skipped)
+        self._agenda.at(self._agenda.time, self._proceed)
+
+    def lose(self, error: Exception) -> None:
+        self.lost = error
+        self._proceed()
+
+    def _proceed(self) -> None:
+        stages, agenda = self.stages, self._agenda
+        if self.lost:
+            stages.give_up()
+        for express in (True, False):
+            while (job := stages.next_to_fill(express)) and job.posted <= agenda.time:
+                stages.unfilled[express].popleft()
+                job.filling = self._plan_copies(job.batch.fills, partial(self._filled, job))
+        while job := stages.take_to_submit():
+            job.operations = [each for each in job.batch.operations if _tag(each) not in job.skipped]
+            latency = self.profile.submit_time / 2 * bool(job.operations)
+            job.submitted, job.started = agenda.time, max(agenda.time + latency, self._free_at)
+            job.ended = self._free_at = job.started + self._duration(job.operations)
+            self._last_heard = agenda.at(job.ended + latency, self._ended, self._last_heard)
+
+    def _plan_copies(self, copies: list[HostCopy], happen: Callable[[], None]) -> tuple[float, float]:
+        """No part ends sooner than one thread can do it."""
+        agenda, profile, nbytes = self._agenda, self.profile, sum(copy[5] for copy in copies)
+        started = ended = agenda.time
+        if nbytes > _PART // 2:
+            started = max(started, agenda.copiers_free_at)
+            rate = min(profile.host_total_rate, profile.host_copy_rate * profile.copy_threads)
+            ended = agenda.copiers_free_at = started + nbytes / rate
+        ended = max(ended, started + min(nbytes, _PART) / profile.host_copy_rate)
+        agenda.at(ended, happen)
+        return started, ended
+
+    def _filled(self, job: _Job) -> None:
+        if job.lost:
+            return
+        for tag, block, at, region, start, nbytes in job.batch.fills if self._kernels is not None else ():
+            if tag not in job.skipped:
+                gather(region.view(), region.form.packed, start, self._memory[block][at : at + nbytes])
+        for tag, region in job.batch.checks:
+            if tag not in job.skipped and region.form.sample(region.view()) != region.sample:
+                job.changed.add(tag)
+        job.filled = True
+        self._proceed()
+
+    def _ended(self) -> None:
+        if self.lost:
+            return
+        job = self.stages.end()
+        for operation in job.operations:
+            self._apply(operation)
+        job.draining = self._plan_copies(job.batch.drains, partial(self._drained, job))
+        self._proceed()
+
+    def _drained(self, job: _Job) -> None:
+        if job.lost:
+            return
+        for tag, block, at, region, start, nbytes in job.batch.drains if self._kernels is not None else ():
+            if tag not in job.skipped:
+                scatter(region.view(), region.form.packed, start, self._memory[block][at : at + nbytes])
+        self.stages.finish(job)
+        self._proceed()
+
+    def _apply(self, operation: Operation) -> None:
+        """Looking up a destroyed block raises."""
+        if isinstance(operation, tuple):
+            self._run(operation)
+            return
+        target, part = (
+            self._memory[operation.target],
+            slice(operation.start, operation.start + operation.nbytes),
+        )
+        source = self._memory[operation.source] if isinstance(operation, Move) else None
+        if self._kernels is None:
+            return
+        if isinstance(operation, Paint):
+            target[part] = np.frombuffer(
+                operation.pattern * (operation.nbytes // len(operation.pattern)), np.uint8
+            )
+        elif source is not None:
+            target[part] = source[operation.source_start :][: operation.nbytes]
+
+    def _run(self, dispatch: Dispatch) -> None:
+        _, launch, spans, _, values = dispatch
+        memories = [self._memory[block] for block, _, _ in spans]
+        if self._kernels is not None:
+            given = {binding.name: value for binding, value in zip(launch.values, values, strict=True)}
+            for binding, memory, (_, start, stop) in zip(launch.buffers, memories, spans, strict=True):
+                given[binding.name] = memory[start:stop].view(binding.dtype)
+            self._kernels[launch.shader.name](**given)
 
     def _duration(self, operations: list[Operation]) -> float:
         profile, total = self.profile, 0.0
         beside = {"upload": 0.0, "download": 0.0}  # the two directions of the bus work at once
         for operation in operations:
-            if isinstance(operation, Run):
-                seconds = self._kernel_time(operation.node) / profile.speed
-                seconds = max(seconds, profile.dispatch_time * len(operation.dispatches))
+            if isinstance(operation, tuple):
+                seconds = max(self._kernel_time(operation[0]) / profile.speed, profile.dispatch_time)
             elif isinstance(operation, Paint) or operation.source.use == operation.target.use:
                 seconds = profile.dispatch_time + operation.nbytes / profile.device_copy_rate
             else:
@@ -124,3 +261,7 @@ class SimulatedDevice:
             total += max(seconds, *beside.values())
             beside = dict.fromkeys(beside, 0.0)
         return total + max(beside.values())
+
+
+def _tag(operation: Operation) -> int:
+    return operation[0] if isinstance(operation, tuple) else operation.tag

@@ -1,1 +1,1 @@
-"""The scheduler as a pure state machine: messages in, instructions out. No thread, clock or wgpu."""
+"""Every decision about running nodes. It has no thread, clock or wgpu, and sees only plain data."""

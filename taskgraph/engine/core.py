@@ -1,165 +1,342 @@
-"""The engine: `tell` it what happened, then `advance` for what to do."""
+"""The engine: `tell` it what happened, then let it `advance`. It asks `Outside` for all that it needs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from taskgraph.engine import messages as m
-from taskgraph.engine.lifecycle import GridCheck, Lifecycle
-from taskgraph.engine.tasks import Failure, Lane, Task
+from taskgraph.engine import protocol as p
+from taskgraph.engine.batches import Block
+from taskgraph.engine.devices import Device
+from taskgraph.engine.failures import Failure
+from taskgraph.engine.flow import Flow
+from taskgraph.engine.forming import Forming
+from taskgraph.engine.hazards import Hazards
+from taskgraph.engine.issuing import Issuer
+from taskgraph.engine.memory.admission import Admission, Delay
+from taskgraph.engine.memory.contents import Contents
+from taskgraph.engine.memory.residency import Residency
+from taskgraph.engine.operations import Operations
+from taskgraph.engine.placing import Placing
+from taskgraph.engine.recall import Verdict, recall
+from taskgraph.engine.segments import Scope, Segment
+from taskgraph.engine.states import CALLING
 from taskgraph.engine.tuning import Tuning
-from taskgraph.graph.buffers import Storage
+from taskgraph.engine.turns import Turns
+from taskgraph.errors import Cancelled, UsageError
+from taskgraph.graph.buffers import Owner
+from taskgraph.graph.nodes import Fetch, Free, Join, Run, Send, Signal, Step
 from taskgraph.plan.costs import Costs
-from taskgraph.plan.profile import Profile
+
+_PATIENCE = 0.25  # seconds for other scopes to give back memory, before a node that cannot spill fails
+_CHANGED = (
+    "the source array was changed before its copy had finished. It is borrowed until "
+    "the event completes: wait for that, use a new array, or pass copy=True"
+)
 
 
-class Engine(Lifecycle):
-    def __init__(
-        self,
-        root: Lane,
-        profiles: Sequence[Profile],
-        tunings: Sequence[Tuning],
-        spill: bool,
-        check_grid: GridCheck,
-    ) -> None:
-        super().__init__(Costs(profiles), tunings, spill, check_grid)
-        self._root = root
-        self.peak_bytes = 0
-        self.closed = False
-        self._closing = False
-        self._handlers: dict[type, Callable[[Any], None]] = {
-            Task: self.declare,
-            Storage: self.abandon,
-            m.Allocated: self._allocated,
-            m.Completed: self._completed,
-            m.Lost: self._lost,
-            m.Compiled: lambda message: self.devices[message.job.device].pipelines.compiled(message),
-            m.Copied: self.transfers.copied,
-            m.Returned: self.returned,
-            m.ViewDropped: self._view_dropped,
-            m.Seen: self._seen,
-            m.Withdrawn: lambda message: self.joins.withdraw(message.task),
-            m.Trim: self._trim,
-            m.Close: self._close,
+class Engine:
+    def __init__(self, root: Owner, tunings: Sequence[Tuning], spill: bool, outside: p.Outside) -> None:
+        self._outside = outside
+        self.costs = costs = Costs([tuning.profile for tuning in tunings])
+        self.devices = devices = [Device(index, tuning, outside) for index, tuning in enumerate(tunings)]
+        self.flow = flow = Flow(root, outside)
+        self.hazards = hazards = Hazards(flow)
+        self.contents = contents = Contents(devices, outside)
+        self.admission = admission = Admission(
+            [each.ledger for each in devices], flow.root, tunings[0].look_ahead
+        )
+        self.residency = residency = Residency(devices, contents, hazards, admission, spill)
+        self._placing = placing = Placing(devices, contents, hazards, costs) if len(devices) > 1 else None
+        self._operations = operations = Operations(devices, contents, residency, placing, costs, outside)
+        self._issuer = issuer = Issuer(
+            devices, flow, hazards, admission, contents, operations, placing, costs
+        )
+        self._turns = turns = Turns(admission, residency, issuer)
+        self._forming = Forming(devices, flow, hazards, admission, contents, issuer, turns, outside)
+        self._steps_running = 0
+        self._kept: dict[int, Block] = {}
+        """Staging that transfer functions have kept a view of."""
+        self._closing = self.closed = False
+        self._handlers: dict[type, Callable[[Any], object]] = {
+            p.Declare: self._declare,
+            p.Abandon: self._abandon,
+            p.Completed: self._completed,
+            p.Changed: self._changed,
+            p.Lost: self._lost,
+            p.Compiled: self._compiled,
+            p.Returned: self._returned,
+            p.ViewDropped: self._view_dropped,
+            p.Seen: lambda message: flow.seen(message.failure, message.id),
+            p.Withdrawn: self._withdrawn,
+            p.Refused: lambda message: placing and placing.unable.update({message.key: message.devices}),
+            p.Setting: self._set,
+            p.Quiet: self._quiet,
         }
 
     @property
     def held_bytes(self) -> int:
-        return sum(device.shelf.ledger.held for device in self.devices)
+        return sum(device.ledger.held for device in self.devices)
 
-    def tell(self, message: m.Message) -> None:
-        if not self.closed or isinstance(message, m.ViewDropped):
+    def has_failed(self, id: int) -> bool:
+        return id in self.flow.unfinished[id].failures
+
+    def tell(self, message: p.Message) -> None:
+        if not self.closed or type(message) is p.ViewDropped:
             self._handlers[type(message)](message)
 
-    def advance(self) -> tuple[list[m.Instruction], list[Task]]:
-        """Returns what to do now, and the tasks whose events have become done."""
-        flow = self.flow
-        flow.moved = not self.closed
-        while flow.moved or flow.runnable or flow.doomed or self._break_stall():
-            self.start_runnable()
-            flow.moved = False
-            self.admit()
-            for device in self.devices:
-                if device.shelf.unbacked:
-                    device.shelf.supply()
-            self.start_runnable()
-            self.transfers.fill()
-            for device in self.devices:
-                device.waves.submit()
-            self.joins.check_room()
-        self.convoys.rest()
-        instructions, settled = self.out.copy(), flow.settled
-        self.out.clear()
-        flow.settled = []
-        return instructions, settled
-
-    def validate(self) -> None:
-        """Recount from scratch. For tests."""
-        assert self.flow.pending == sum(len(lane.pending) + lane.riding for lane in self.flow.lanes)
+    def advance(self) -> None:
+        flow, turns = self.flow, self._turns
+        while not self.closed:
+            if flow.doomed:
+                flow.spread()
+            elif flow.unblocked:
+                self._start(flow.unblocked.popleft())
+            elif not (turns.take_one() or ((turns or self._closing) and self._break_stall())):
+                break
+        self.residency.may_wait |= not turns
         for device in self.devices:
-            device.shelf.ledger.validate()
-            device.shelf.validate()
+            # While the device has plenty to do, the open batch stays open, and may yet become a wave.
+            line, seconds = device.line, device.tuning.window_seconds
+            if (
+                len(line.posted) < 4
+                or line.seconds < seconds / 2
+                or device.awaited
+                or self.admission.queues[Delay.SHORT]
+            ):
+                line.flush()
+                device.awaited = False
+            if device.disowned:
+                self._let_go(device)
 
-    def _allocated(self, message: m.Allocated) -> None:
-        block, error = message
-        device = self.devices[block.device]
-        device.shelf.ledger.allocated(block, error is None)
-        if error is None:
-            self.peak_bytes = max(self.peak_bytes, self.held_bytes)
-        if block.use == "buffer":
-            device.shelf.allocated(block, error is None)
+    def _declare(self, declared: p.Declare) -> None:
+        node = declared.nodes[0]
+        if type(node) is not Join:
+            self._forming.declare(declared)
             return
-        ring = device.staging.up if block.use == "upload" else device.staging.down
-        if not ring.allocated(block, error is None) and error is not None:
-            device.was_full = True
-            self._lost(m.Lost(block.device, error))
+        scope = self.flow.scope(declared.owner)
+        running = self._cancel(scope, "its scope was cancelled or left with an error") if node.cancels else []
+        self._forming.declare(declared, running)
 
-    def _completed(self, message: m.Completed) -> None:
-        device = self.devices[message.batch.device]
-        flight, ledger = device.waves.flights.popleft(), device.shelf.ledger
-        assert flight.batch is message.batch
-        ledger.complete(flight.batch.number)
-        seconds = message.ended - message.started
-        device.busy_seconds += seconds
-        if flight.workgroups:
-            self.costs.learn(
-                ledger.device, flight.workgroups, max(seconds - flight.other_seconds, seconds / 8)
+    def _withdrawn(self, message: p.Withdrawn) -> None:
+        if (segment := self.flow.unfinished.get(message.id)) is None:
+            return
+        if type(segment.node(message.id)) is Signal:
+            self._start(segment)
+        else:
+            self.flow.withdraw(segment)
+
+    def _abandon(self, message: p.Abandon) -> None:
+        self._issuer.abandon(message.storages)
+        self.residency.may_wait = True
+
+    def _start(self, segment: Segment) -> None:
+        """Nothing that it follows stands in its way any more."""
+        flow, id = self.flow, segment.first
+        if segment.stop == id:  # it only joins others
+            flow.issued(segment)
+            return
+        segment.move("unblock")
+        kind = type(segment.node(id))
+        if kind is Step and not segment.failures:
+            segment.move("call")
+            self._count_step(segment, 1)
+            self._outside.call(id, None, 0)
+        elif kind in (Step, Join, Run, Signal):
+            if segment.causes:
+                flow.fail(segment, id, segment.scope.inherit(segment.causes[min(segment.causes)], id))
+            flow.finish(segment, id, id + 1)
+        else:
+            self._turns.offer(segment)
+
+    def _count_step(self, segment: Segment, change: int) -> None:
+        """A step that is cancelled cannot be stopped, but nothing waits for it to free memory."""
+        segment.scope.steps_running += change
+        self._steps_running += change
+
+    def _completed(self, message: p.Completed) -> None:
+        device, flow = self.devices[message.device], self.flow
+        batch = (device.express if message.express else device.ordinary).finish()
+        batch.lost = message.lost
+        device.submissions += bool(batch.operations)
+        device.kernels_executed += batch.kernels
+        device.bytes_transferred += batch.transferred
+        device.busy_seconds += message.seconds
+        if batch.workgroups and not batch.lost:
+            hidden = sum(move.nbytes for move in batch.movable if move.target.use == "download")
+            copying = (
+                batch.copy_seconds
+                - bool(batch.long_kernels) * hidden / device.tuning.profile.download_rate / 2
             )
-        for task in flight.tasks:
-            if task.failure is None:
-                self.flow.finish(task)
-        for slot in flight.slots:
-            self.transfers.arrived(slot)
-        if ledger.idle_bytes > device.tuning.pool:
-            ledger.trim(ledger.idle_bytes - device.tuning.pool)
+            self.costs.learn(
+                device.index, batch.workgroups, max(message.seconds - copying, message.seconds / 8)
+            )
+        parts, parked = batch.parts, batch.parked
+        batch.forget_work()
+        for _, segment, start, stop in parts:
+            if segment.alone and type(node := segment.node(start)) is Fetch and node.region is None:
+                self._downloaded(segment, node, device)
+            else:
+                flow.finish(segment, start, stop)
+        for segment in parked:
+            self._wake(segment)
+        if (excess := device.ledger.idle_bytes - device.tuning.pool) > 0:
+            device.ledger.trim(excess)
 
-    def _lost(self, message: m.Lost) -> None:
-        device = self.devices[message.device]
-        if device.lost is None:
-            device.lost = message.error
-            self.admission.working.remove(message.device)
-        for task in sorted(self.active, key=lambda task: task.turn):
-            if task.device == message.device or any(r.shelf is device.shelf for r in task.replicas):
-                self.flow.fail(task, device.failure(task))
+    def _downloaded(self, segment: Segment, node: Fetch, device: Device) -> None:
+        segment.device = device.index
+        data, segment.region = segment.staging or segment.region, None
+        if segment.failures:
+            self._end_function(segment, kept=False)
+        else:
+            self._operations.call(segment, data, node.accesses[0].start % 4)
 
-    def _view_dropped(self, message: m.ViewDropped) -> None:
-        block = message.block
-        ledger = self.devices[block.device].shelf.ledger
-        self.transfers.kept.remove(block)
-        ledger.kept -= block.size
-        (ledger.destroy if self.closed else ledger.release)(block)
+    def _returned(self, message: p.Returned) -> None:
+        flow, id = self.flow, message.id
+        segment = flow.unfinished[id]
+        node = segment.node(id)
+        if isinstance(node, Step) and not segment.failures:
+            self._count_step(segment, -1)
+        if isinstance(node, Step | Signal):
+            if isinstance(node, Signal):
+                segment.move("unblock")
+            if message.failure is not None and not segment.failures:
+                segment.failures = {id: message.failure}
+                flow.settle_failed(segment, id)
+        else:
+            self._operations.functions_running -= 1
+            if message.failure is not None:
+                flow.fail(segment, id, message.failure)
+            if segment.failures:
+                flow.settle_failed(segment, id)
+        if isinstance(node, Send):
+            self.contents.pinned.discard(node.accesses[0].storage)
+            segment.region, segment.returned = message.region, True
+            if message.kept and segment.staging is not None:
+                self._kept[id], segment.staging = segment.staging, None
+            self._wake(segment)
+            return
+        if message.region is not None and not segment.failures:
+            self._forming.order_on_result(id, message.region)
+        if isinstance(node, Fetch) and not segment.failures:
+            self.devices[segment.device or 0].bytes_transferred += node.accesses[0].nbytes
+        self._end_function(segment, message.kept)
 
-    def _seen(self, message: m.Seen) -> None:
-        failure: Failure | None = message.failure
-        while failure is not None:
-            failure.seen = True
-            failure.seen_at = min(failure.seen_at, self.declared + 1)
-            failure.lane.failures.pop(failure, None)
-            self.edges.seen(failure)
-            failure = failure.parent
+    def _end_function(self, segment: Segment, kept: bool) -> None:
+        block, segment.staging = segment.staging, None
+        if block is not None and kept:
+            self._kept[segment.first] = block
+        elif block is not None:
+            self.devices[block.device].staging.give_back(block)
+        self.flow.finish(segment, segment.first, segment.stop)
 
-    def _trim(self, message: m.Trim) -> None:
-        for device in self.devices:
-            ledger = device.shelf.ledger
-            ledger.trim(ledger.idle_bytes)
-            ledger.ceiling = ledger.limit
+    def _view_dropped(self, message: p.ViewDropped) -> None:
+        block = self._kept.pop(message.id)
+        device = self.devices[block.device]
+        (device.ledger.destroy if self.closed else device.staging.give_back)(block)
 
-    def _close(self, message: m.Close) -> None:
-        self._closing = True
+    def _wake(self, segment: Segment) -> None:
+        segment.move("wake")
+        self._turns.offer(segment)
+
+    def _compiled(self, message: p.Compiled) -> None:
+        device, failure = self.devices[message.device], None
+        if message.error is None:
+            device.compiled.add(message.key)
+        for segment in device.compiling.pop(message.key):
+            if message.error is not None:
+                failure = failure or Failure.of(
+                    segment.node(segment.next), segment.scope.owner, message.error
+                )
+                self.flow.fail(segment, segment.next, segment.scope.inherit(failure, segment.next))
+            self._wake(segment)
+
+    def _recall(self, verdict: Verdict) -> None:
+        recall(self.devices, self.flow, self.contents, self._outside, verdict)
+
+    def _changed(self, message: p.Changed) -> None:
+        def verdict(segment: Segment, id: int, device: int, submitted: bool) -> Failure | None:
+            return (
+                Failure.of(segment.node(id), segment.scope.owner, UsageError(_CHANGED))
+                if id == message.id
+                else None
+            )
+
+        self._recall(verdict)
+
+    def _lost(self, message: p.Lost) -> None:
+        lost = self.devices[message.device]
+        if lost.lost is None:
+            lost.lost = message.error
+            self._recall(
+                lambda segment, id, device, _: lost.failure(segment, id) if device == lost.index else None
+            )
+
+    def _cancel(self, scope: Scope, why: str) -> list[int]:
+        """Drop what is not submitted, and downloads even then. Returns the transfer functions under way."""
+        flow, segments, running = self.flow, list(scope.segments), []
+
+        def dropped(segment: Segment, id: int) -> Failure:
+            return Failure(Cancelled, f"was dropped: {why}", segment.node(id), segment.scope.owner)
+
+        def verdict(segment: Segment, id: int, device: int, submitted: bool) -> Failure | None:
+            ours = segment in scope.segments
+            return (
+                dropped(segment, id) if ours and (not submitted or type(segment.node(id)) is Fetch) else None
+            )
+
+        if any(segment.next > segment.first for segment in segments):
+            self._recall(verdict)
+        for segment in segments:
+            if segment.state is CALLING and type(segment.node(segment.first)) is not Step:
+                running.append(segment.first)
+            elif segment.state is CALLING:
+                self._count_step(segment, -1)
+            for id in range(segment.first if segment.state is CALLING else segment.next, segment.stop):
+                if type(segment.node(id)) is not Free:
+                    flow.fail(segment, id, dropped(segment, id))
+                elif segment.alone:
+                    flow.open_gates(segment)
+            self._turns.wake(segment.scope)
+        return running
+
+    def _set(self, message: p.Setting) -> None:
+        if message.name == "tracing":
+            self.contents.tracing = message.value
+        elif message.name == "closing":
+            self._closing = self.residency.borrower_waits = True
+        else:
+            self.residency.borrower_waits = message.value or self._closing
+
+    def _quiet(self, message: p.Quiet) -> None:
+        self.residency.may_wait = False
+        for device in self.devices if message.long else ():
+            device.ledger.trim(device.ledger.idle_bytes)
+            device.ledger.ceiling = device.ledger.limit
+
+    def _let_go(self, device: Device) -> None:
+        """Of the caller's own buffers, once no batch uses them."""
+        blocks, device.disowned = device.disowned, []
+        for block in blocks:
+            (self._outside.destroy if device.ledger.is_unused(block) else device.disowned.append)(block)
 
     def _break_stall(self) -> bool:
         """If nothing will happen by itself, make something happen. Returns whether it did."""
-        if self.active or self.closed or any(device.is_working for device in self.devices):
+        if self._operations.functions_running or any(
+            device.is_busy or device.compiling for device in self.devices
+        ):
             return False
-        steps_running = any(not task.settled for task in self.steps)
-        if self.residency.relieve() or self.admission.force(steps_running):
-            return True
-        if not self._closing or steps_running:
+        if self._turns and (self.residency.spill or not self._steps_running):
+            if self._turns.force():
+                return True
+            if self.residency.may_wait:
+                self._outside.remind(_PATIENCE)
+                return False
+        if not self._closing or self._steps_running:
             return False
-        pending = self.flow.pending
-        self.joins.cancel(self._root, "the scheduler was closed while it waited for an event")
-        if self.flow.pending < pending or self.flow.runnable:
+        pending = self.flow.root.pending
+        self._cancel(self.flow.root, "the scheduler was closed while it waited for an event")
+        if self.flow.root.pending < pending or self.flow.unblocked:
             return True
         for device in self.devices:
-            device.shelf.ledger.close(self.transfers.kept)
+            device.ledger.close(set(self._kept.values()))
         self.closed = True
         return False

@@ -1,53 +1,64 @@
 """One device, as the engine sees it: its parts, its counters, and whether it still works."""
 
-from dataclasses import dataclass
-
-from taskgraph.engine.pipelines import Pipelines
-from taskgraph.engine.shelf import Shelf
-from taskgraph.engine.tasks import Failure, Task
-from taskgraph.engine.transfers import Staging
+from taskgraph.engine.batches import Block
+from taskgraph.engine.failures import Failure
+from taskgraph.engine.lines import Line
+from taskgraph.engine.memory.ledger import Ledger
+from taskgraph.engine.protocol import Outside
+from taskgraph.engine.segments import Segment
+from taskgraph.engine.staging import Staging
 from taskgraph.engine.tuning import Tuning
-from taskgraph.engine.waves import Waves
 from taskgraph.errors import DeviceLostError, MemoryLimitError
-from taskgraph.graph.nodes import Compute, Copy, Download, Upload
+from taskgraph.graph.buffers import Storage
+
+_MOST_POSTED = 512
 
 
-@dataclass
 class Device:
-    tuning: Tuning
-    shelf: Shelf
-    staging: Staging
-    pipelines: Pipelines
-    waves: Waves
-    lost: Exception | None = None
-    was_full: bool = False
-    """It is lost because it had no room even for the reserve staging."""
-    kernels_executed: int = 0
-    bytes_transferred: int = 0
-    busy_seconds: float = 0.0
-    _loss: Failure | None = None
+    def __init__(self, index: int, tuning: Tuning, outside: Outside) -> None:
+        self.index, self.tuning = index, tuning
+        self.ledger = Ledger(index, tuning, outside)
+        self.staging = Staging(self.ledger, tuning)
+        self.ordinary, self.express = (
+            Line(self.ledger, self.staging, tuning, outside, express) for express in (False, True)
+        )
+        self.line = self.ordinary
+        """The one that is being added to. The other has posted all that it has."""
+        self.awaited = False
+        """Something waits for a batch that may not be posted yet."""
+        self.resident: dict[Storage, Block] = {}
+        self.disowned: list[Block] = []
+        """Adopted buffers that have been freed, and that batches may still use."""
+        self.compiled: set[str] = set()
+        self.compiling: dict[str, list[Segment]] = {}
+        self._was_full = None in self.staging.reserve.values()
+        self.lost = self.ledger.refusal
+        self._loss: Failure | None = None
+        self.compiles = self.kernels_executed = self.submissions = 0
+        self.allocations = self.reuses = self.bytes_transferred = self.spilled_bytes = 0
+        self.busy_seconds = 0.0
 
     @property
-    def is_working(self) -> bool:
-        """Whether an answer is still to come from it."""
-        return bool(self.waves.flights or self.shelf.ledger.allocating or self.pipelines.compiling)
+    def is_busy(self) -> bool:
+        return self.ordinary.is_busy or self.express.is_busy
 
-    def failure(self, task: Task) -> Failure:
-        """One loss is one error, however many tasks it takes."""
+    @property
+    def is_overloaded(self) -> bool:
+        return len(self.ordinary.posted) >= _MOST_POSTED
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it has enough work for now. What is not yet issued can still be put in a better order."""
+        return self.ordinary.seconds >= self.tuning.window_seconds or self.is_overloaded
+
+    def switch(self, line: Line) -> None:
+        self.line.flush()
+        self.line = line
+
+    def failure(self, segment: Segment, id: int) -> Failure:
+        """One loss is one error, however many nodes it takes."""
         if self._loss is None:
-            kind, state = (MemoryLimitError, "is full") if self.was_full else (DeviceLostError, "was lost")
+            kind, state = (MemoryLimitError, "is full") if self._was_full else (DeviceLostError, "was lost")
             reason = f"failed, because the device {state}: {str(self.lost).splitlines()[-1].strip()}"
-            self._loss = Failure(kind, reason, task.node, task.lane, self.lost)
-        return self._loss.reaching(task)
-
-    def count(self, task: Task) -> None:
-        """One of the user's nodes has succeeded here."""
-        node = task.node
-        if type(node) is Compute:
-            self.kernels_executed += len(task.convoy.dispatches) if task.convoy else len(node.members) or 1
-        elif (
-            type(node) is Upload
-            or (type(node) is Download and node.counted)
-            or (type(node) is Copy and task.replicas[0].shelf is not self.shelf)
-        ):
-            self.bytes_transferred += node.accesses[0].nbytes
+            self._loss = Failure(kind, reason, segment.node(id), segment.scope.owner, self.lost)
+        return segment.scope.inherit(self._loss, id)

@@ -7,7 +7,8 @@ to the storage, so when the last handle goes, nothing more can be declared on it
 import html
 import math
 import operator
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, SupportsIndex
 
@@ -17,18 +18,23 @@ from taskgraph.errors import UsageError
 from taskgraph.graph.origin import Origin, place
 from taskgraph.units import format_bytes
 
+NEVER = sys.maxsize
+_ANY_ALIGNMENT = 256  # suits every device
+
 
 class Owner:
     """The scope or graph that a buffer or an event belongs to."""
 
-    def __init__(self, family: object) -> None:
+    __slots__ = ("closed", "family", "inherited", "parent", "storages")
+
+    def __init__(self, family: object, parent: "Owner | None" = None) -> None:
         self.family = family
         """The same for a scheduler and all its scopes, which may use each other's buffers."""
+        self.parent = parent
         self.closed = False
         self.storages: dict[Storage, None] = {}
-
-    def abandon(self, storage: "Storage") -> None:
-        """The last handle is gone. Runs inside a finalizer, on any thread."""
+        self.inherited: dict[Any, Any] | None = None
+        """Its own failure for each of another scope that has reached it, so that each is raised once."""
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -41,11 +47,11 @@ class Storage:
     owner: Owner
     home: int | None = None
     """The device that the user asked for."""
-    adopted: Any = None
-    """The caller's own wgpu buffer, if this stands for one."""
+    adopted: int = 0
+    """If it stands for the caller's own wgpu buffer, the usage flags of that."""
     freed: Origin | None = None
-    state: Any = None
-    """The engine's record of it."""
+    last_node: int = NEVER
+    """Once its release has been declared, the id of the last node that may use it."""
 
     @property
     def padded(self) -> int:
@@ -82,17 +88,42 @@ class Access(NamedTuple):
 class Buffer:
     """An array on the device, or a view of some of its rows. Made by `buffer` or `upload`."""
 
-    __slots__ = ("__weakref__", "_base", "_dtype", "_shape", "_start", "_stop", "_storage")
+    __slots__ = (
+        "__weakref__",
+        "_base",
+        "_dtype",
+        "_need",
+        "_reading",
+        "_release",
+        "_shape",
+        "_start",
+        "_stop",
+        "_storage",
+        "_updating",
+    )
 
     def __init__(
-        self, storage: Storage, shape: tuple[int, ...], start: int, stop: int, base: "Buffer | None" = None
+        self,
+        storage: Storage,
+        shape: tuple[int, ...],
+        start: int,
+        stop: int,
+        base: "Buffer | None" = None,
+        release: Callable[[Storage], object] | None = None,
     ) -> None:
+        """`release` is called when the handle goes, inside a finalizer and on any thread."""
         self._storage = storage
         self._base = base
         self._shape = shape
         self._dtype = storage.dtype
         self._start = start
         self._stop = stop
+        self._reading: Access | None = None
+        self._updating: Access | None = None
+        ordinary = stop > start and (base is None or not (start % _ANY_ALIGNMENT or stop % 4))
+        self._need = storage.nbytes + 3 if ordinary and not storage.adopted else NEVER
+        """Bytes to count for a quick check of a node. What may need a closer look counts as huge."""
+        self._release = release
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -141,8 +172,14 @@ class Buffer:
         return (self[row] for row in range(self._shape[0]))
 
     def _access(self, reads: bool, writes: bool) -> Access:
+        """Those that kernels use are kept, since a loop asks for them again."""
         # Twice as quick as a named tuple's own constructor.
-        return tuple.__new__(Access, (self._storage, self._start, self._stop, reads, writes))
+        access = tuple.__new__(Access, (self._storage, self._start, self._stop, reads, writes))
+        if reads and writes:
+            self._updating = access
+        elif reads:
+            self._reading = access
+        return access
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise UsageError("a Buffer lies on the device: read it with copy_out, or copy it there with copy")
@@ -151,9 +188,13 @@ class Buffer:
         raise UsageError("a Buffer cannot be pickled or duplicated: read its data with copy_out")
 
     def __del__(self) -> None:
-        # An interrupt can leave a handle half made.
-        if getattr(self, "_base", self) is None and self._storage.freed is None:
-            self._storage.owner.abandon(self._storage)
+        try:
+            release, storage = self._release, self._storage
+        except AttributeError:  # an interrupt can leave a handle half made
+            return
+        if release is not None and storage.freed is None:
+            storage.freed = storage.origin
+            release(storage)
 
     def __repr__(self) -> str:
         storage = self._storage
@@ -166,6 +207,19 @@ class Buffer:
 
     def _repr_html_(self) -> str:
         return f"<code>{html.escape(repr(self)[1:-1])}</code>"
+
+
+def access_of(buffer: Buffer, reads: bool = True, writes: bool = False) -> Access:
+    return buffer._access(reads, writes)
+
+
+def mark_adopted(buffer: Buffer, usage: int) -> Storage:
+    buffer._storage.adopted, buffer._need = usage, NEVER
+    return buffer._storage
+
+
+def is_view(buffer: Buffer) -> bool:
+    return buffer._base is not None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,55 +1,77 @@
 """The edges that follow from reads and writes of one device buffer."""
 
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from taskgraph.graph.buffers import Access
+from taskgraph.graph.ranges import Ranges
 
 N = TypeVar("N")
 
-# Past this many pending accesses to parts of a buffer, the next counts as an access to all of it.
-# That only adds edges, and keeps the cost of each access bounded.
-_MOST_PARTS = 64
+_MOST_FOLLOWED = 8
 
 
 class History(Generic[N]):
-    """The accesses that later ones must still follow. Readers never follow each other."""
+    """The accesses that later ones must still follow. Readers never follow each other.
 
-    __slots__ = ("_parts", "_readers", "_writer")
+    Many readers of a whole buffer and many writers of its rows would have an edge for every pair. `join`
+    avoids that: it makes one node that follows several, and stands for them.
+    """
 
-    def __init__(self) -> None:
+    __slots__ = ("_join", "_part_writers", "_parts", "_readers", "_writer")
+
+    def __init__(self, join: Callable[[list[N]], N] | None = None) -> None:
+        self._join = join
         self._writer: N | None = None
         self._readers: dict[N, None] = {}
-        self._parts: list[tuple[N, Access]] = []
+        self._parts: Ranges[dict[N, bool]] | None = None
+        """Since the last write of it all: who uses each piece, and whether they write."""
+        self._part_writers: dict[N, None] = {}
 
     def add(self, node: N, access: Access) -> list[N]:
         """Record an access, and return the nodes that it must follow. `node` itself may be among them."""
         storage, start, stop, _, writes = access
         earlier = [] if self._writer is None else [self._writer]
-        if writes and self._readers:
-            earlier += self._readers
-        if stop - start < storage.nbytes and len(self._parts) < _MOST_PARTS:
-            earlier += [
-                other
-                for other, part in self._parts
-                if (writes or part.writes) and part.start < stop and start < part.stop
-            ]
-            self._parts.append((node, access))
-            return earlier
-        if self._parts:
-            earlier += [other for other, part in self._parts if writes or part.writes]
-        if writes:
-            self._writer = node
-            self._readers.clear()
-            self._parts.clear()
-        else:
+        if stop - start < storage.nbytes:
+            return earlier + self._add_part(node, start, stop, writes)
+        if not writes:
+            earlier += self._joined(self._part_writers, node)
             self._readers[node] = None
+            return earlier
+        earlier += self._readers
+        if self._parts is not None:
+            earlier += [other for _, _, users in self._parts.pieces() for other in users]
+        self._writer, self._readers, self._parts, self._part_writers = node, {}, None, {}
         return earlier
 
-    def remove(self, node: N) -> None:
-        """Nothing needs to follow this node any more."""
+    def remove(self, node: N, access: Access) -> None:
+        """Nothing needs to follow this access any more."""
         if self._writer is node:
             self._writer = None
-        if self._readers:
-            self._readers.pop(node, None)
-        if self._parts:
-            self._parts = [part for part in self._parts if part[0] is not node]
+        self._readers.pop(node, None)
+        self._part_writers.pop(node, None)
+        if self._parts is not None and access.nbytes < access.storage.nbytes:
+            for users in self._parts.overlapping(access.start, access.stop):
+                users.pop(node, None)
+
+    def _add_part(self, node: N, start: int, stop: int, writes: bool) -> list[N]:
+        parts = self._parts = self._parts or Ranges({}, dict)
+        if writes:
+            earlier = [other for users in parts.overlapping(start, stop) for other in users]
+            earlier += self._joined(self._readers, node)
+            parts.set(start, stop, {node: True})
+            self._part_writers[node] = None
+            return earlier
+        earlier = []
+        for users in parts.within(start, stop):
+            # A piece's writer, if it has one, stands first.
+            earlier += [other for other, wrote in [next(iter(users.items()), (node, False))] if wrote]
+            users.setdefault(node, False)
+        return earlier
+
+    def _joined(self, nodes: dict[N, None], asking: N) -> list[N]:
+        if self._join is not None and len(nodes) > _MOST_FOLLOWED and asking not in nodes:
+            joint = self._join(list(nodes))
+            nodes.clear()
+            nodes[joint] = None
+        return list(nodes)

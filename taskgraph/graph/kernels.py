@@ -2,17 +2,20 @@
 
 import difflib
 import hashlib
+import operator
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from taskgraph.errors import UsageError
-from taskgraph.graph.buffers import Access, Buffer, Input
+from taskgraph.graph.buffers import NEVER, Access, Buffer, Input
+from taskgraph.graph.launches import Launch, Shader, Values
 from taskgraph.wgsl import Binding, read_interface
 
 _REMEMBERED_CHECKS = 1024
+_storage = operator.itemgetter(0)
 
 
 class Kernel:
@@ -47,15 +50,15 @@ class Kernel:
         interface = read_interface(source, entry_point=entry_point, constants=constants, filename=filename)
         self._recipe = (source, filename, entry_point, dict(constants or {}), name, bounded_loops)
         self._interface = interface
-        self._filename = filename
-        self._bounded_loops = bounded_loops
         self._name = interface.entry_point if name is None else str(name)
         self._used = tuple(binding for binding in interface.bindings.values() if binding.used)
-        self._uniform_bytes = sum(binding.min_size for binding in self._used if binding.space == "uniform")
         identity = (interface.code, interface.entry_point, sorted(interface.constants.items()), bounded_loops)
-        self._key = hashlib.sha256(ascii(identity).encode()).hexdigest()
-        """Equal for kernels that can share a pipeline."""
-        self._accepted: set[object] = set()
+        key = hashlib.sha256(ascii(identity).encode()).hexdigest()
+        self._shader = Shader(key, self._name, filename, interface, self._used, bounded_loops)
+        self._slots: list[tuple[str, Binding, set[object]]] = [(b.name, b, set()) for b in self._used]
+        """With each binding, the dtypes and shapes that it has accepted."""
+        self._launches: dict[tuple[str, ...], Launch] = {}
+        self._usual_launch = launch_of(self, ())
 
     @property
     def name(self) -> str:
@@ -83,36 +86,46 @@ class Kernel:
         if unnamed:
             example = ", ".join(f"{binding.name}=..." for binding in self._used)
             raise UsageError(f"bindings go by their WGSL names, as in kernel({example})")
-        accesses: list[Access] = []
-        arguments: list[int | bytes | Input] = []
-        handles, is_open = [], False
-        if len(bindings) != len(self._used):
+        if len(bindings) != len(self._slots):
             self._check_names(bindings)
-        for binding in self._used:
-            if binding.name not in bindings:
+            bindings = {name: bindings[name] for name, _, _ in self._slots}
+        accesses: tuple[Access, ...] = ()
+        values: tuple[Any, ...] = ()
+        uniforms: tuple[str, ...] = ()
+        need = 0
+        for name, binding, accepted in self._slots:
+            if name not in bindings:
                 self._check_names(bindings)
-            value = bindings[binding.name]
-            if isinstance(value, Buffer):
-                if (binding.name, value._dtype, value._shape) not in self._accepted:
-                    self._check_buffer(binding, value)
-                arguments.append(len(accesses))
-                accesses.append(value._access(True, binding.writes))
-                handles.append(value)
+            value = bindings[name]
+            if type(value) is Buffer:
+                if (value._dtype, value._shape) not in accepted:
+                    self._check_buffer(binding, value, accepted)
+                if binding.writes:
+                    accesses += (value._updating or value._access(True, True),)
+                else:
+                    accesses += (value._reading or value._access(True, False),)
+                    if binding.space == "uniform":
+                        uniforms += (name,)
+                need += value._need
+            elif type(value) is Input:
+                need = NEVER
+                if binding.space == "storage":
+                    accesses += (Access(value.storage, 0, 0, True, binding.writes),)
+                else:
+                    values += (value,)
             elif binding.space != "storage":
-                is_open |= isinstance(value, Input)
-                arguments.append(value if isinstance(value, Input) else binding.pack(value))
-            elif isinstance(value, Input):
-                arguments.append(len(accesses))
-                accesses.append(Access(value.storage, 0, 0, True, binding.writes))
+                values += (binding.pack(value),)
             else:
                 raise UsageError(
-                    f"binding {binding.name!r} of kernel {self._name!r} is a storage buffer, and got "
+                    f"binding {name!r} of kernel {self._name!r} is a storage buffer, and got "
                     f"{type(value).__name__}: put the data on the device with upload(), and pass that Buffer"
                 )
-        launch = tuple.__new__(Launch, (self, tuple(arguments)))  # twice as quick as the constructor
-        if len(accesses) > 1 and len({access[0] for access in accesses}) < len(accesses):
+        launch = launch_of(self, uniforms) if uniforms else self._usual_launch
+        if (count := len(accesses)) > 1 and (
+            accesses[0][0] is accesses[1][0] if count == 2 else len(set(map(_storage, accesses))) < count
+        ):
             launch.check_aliases(accesses)
-        return Call(launch, tuple(accesses), handles, (launch,) if is_open else ())
+        return Call(launch, accesses, values, need, bindings)
 
     def _check_names(self, given: Mapping[str, object]) -> None:
         known = self._interface.bindings
@@ -124,13 +137,13 @@ class Kernel:
         if missing := [f"{b.name!r} ({b.type})" for b in self._used if b.name not in given]:
             raise UsageError(f"kernel {self._name!r} is missing a value for {', '.join(missing)}")
 
-    def _check_buffer(self, binding: Binding, buffer: Buffer) -> None:
+    def _check_buffer(self, binding: Binding, buffer: Buffer, accepted: set[object]) -> None:
         if binding.space == "immediate":
             raise UsageError(f"{binding.name!r} is an immediate: pass its value, not a Buffer")
         binding.check(buffer._dtype, buffer._shape)
-        if len(self._accepted) >= _REMEMBERED_CHECKS:
-            self._accepted.clear()
-        self._accepted.add((binding.name, buffer._dtype, buffer._shape))
+        if len(accepted) >= _REMEMBERED_CHECKS:
+            accepted.clear()
+        accepted.add((buffer._dtype, buffer._shape))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"version": 1, "recipe": self._recipe}
@@ -158,52 +171,33 @@ def _read(source: object) -> tuple[str, str]:
     return source, "<wgsl>"
 
 
-class Launch(NamedTuple):
-    """A kernel with an argument for each binding that it uses, apart from any particular buffers."""
+def launch_of(kernel: Kernel, uniforms: tuple[str, ...]) -> Launch:
+    """The way to run a kernel in which these uniforms take a buffer, and the others a value."""
+    if uniforms not in kernel._launches:
+        kernel._launches[uniforms] = Launch(kernel._shader, uniforms, kernel._recipe)
+    return kernel._launches[uniforms]
 
-    kernel: Kernel
-    arguments: tuple[int | bytes | Input, ...]
-    """An index into the node's accesses, a packed value, or a value that each run supplies."""
 
-    def is_open(self) -> bool:
-        return Input in map(type, self.arguments)
-
-    def bound(self) -> list[tuple[Binding, int]]:
-        """The bindings that take a buffer, each with the index of its access."""
-        pairs = zip(self.kernel._used, self.arguments, strict=True)
-        return [(binding, argument) for binding, argument in pairs if isinstance(argument, int)]
-
-    def check_aliases(self, accesses: "list[Access] | tuple[Access, ...]") -> None:
-        """wgpu lets a dispatch write a buffer through one binding only if no other reads it."""
-        bound = [(binding, accesses[index]) for binding, index in self.bound()]
-        for position, (first, one) in enumerate(bound):
-            for second, other in bound[:position]:
-                if one.storage is not other.storage or not (first.writes or second.writes):
-                    continue
-                apart = (one.stop <= other.start or other.stop <= one.start) and one.storage.shape
-                if first.writes != second.writes or not apart:
-                    raise UsageError(
-                        f"kernel {self.kernel.name!r} gets the same buffer as {second.name!r} and as "
-                        f"{first.name!r}, and writes it: use two buffers, or one read_write binding"
-                    )
+def kernel_of(launch: Launch) -> Kernel:
+    """A stand-in for the kernel that it came from, which pickles as that does."""
+    kernel = Kernel.__new__(Kernel)
+    kernel._recipe = launch.recipe
+    return kernel
 
 
 class Call:
     """A kernel with checked bindings. Pass it to `compute`, any number of times."""
 
-    __slots__ = ("_accesses", "_handles", "_launch", "_open_launches")
+    __slots__ = ("_accesses", "_handles", "_launch", "_need", "_values")
 
     def __init__(
-        self,
-        launch: Launch,
-        accesses: tuple[Access, ...],
-        handles: list[Buffer],
-        open_launches: tuple[Launch, ...],
+        self, launch: Launch, accesses: tuple[Access, ...], values: Values, need: int, handles: object
     ) -> None:
-        self._open_launches = open_launches
         self._launch = launch
         self._accesses = accesses
+        self._values = values
+        self._need = need
         self._handles = handles  # keeps the buffers from being freed
 
     def __repr__(self) -> str:
-        return f"<Call of {self._launch.kernel.name}>"
+        return f"<Call of {self._launch.shader.name}>"

@@ -7,15 +7,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from taskgraph.graph.arrays import Array
 from taskgraph.graph.buffers import Access, Input, Output
-from taskgraph.graph.kernels import Launch
+from taskgraph.graph.launches import Launch, Values
 from taskgraph.graph.origin import Origin, place
-from taskgraph.graph.sources import Source
+from taskgraph.host.arrays import Array
+from taskgraph.host.forms import Region
 
 Grid = tuple[int, int, int]
-Dispatch = tuple[Launch, Grid, int]
-"""A launch, its workgroups along each axis, and their number."""
 Function = Callable[[Array], Any]
 
 # A long list given to a host step most likely collects results, and each step would follow them all.
@@ -45,9 +43,6 @@ class Node:
         """The host arrays that it touches, and whether it reads and writes each."""
         return ()
 
-    def forget(self) -> None:
-        """Let go of the user's arrays and functions, which a kept event must not hold on to."""
-
     def __str__(self) -> str:
         return f"{self.kind} node {self.name!r} (declared at {place(self.origin)})"
 
@@ -60,15 +55,10 @@ class Upload(Node):
     kind = "copy_in"
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    source: Source | Function | Input | None
-    lasting: bool = False
-    """The source outlives the buffer unchanged, so a spill can read it again and skip the download."""
+    source: Array | Function | Input
 
     def host_arrays(self) -> Sequence[tuple[Array, bool, bool]]:
-        return [(self.source.array, True, False)] if isinstance(self.source, Source) else ()
-
-    def forget(self) -> None:
-        self.source = None
+        return [(self.source, True, False)] if isinstance(self.source, np.ndarray) else ()
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -86,30 +76,42 @@ class Download(Node):
     def host_arrays(self) -> Sequence[tuple[Array, bool, bool]]:
         return [(self.target, False, True)] if isinstance(self.target, np.ndarray) else ()
 
-    def forget(self) -> None:
-        self.target = self.answer = None
+
+@dataclass(slots=True, eq=False, repr=False)
+class Transfer(Node):
+    """An `Upload` or a `Download` as the engine sees it, without the user's array or function."""
+
+    region: Region | None
+    """None if a function takes the array's place."""
+    private: bool = False
+    """The array is a snapshot or a new result, which no other node can touch."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Send(Transfer):
+    kind = "copy_in"
+    lasting: bool = False
+    """The source outlives the buffer unchanged, so a spill can read it again and skip the download."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Fetch(Transfer):
+    kind = "copy_out"
+    counted: bool = True
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Compute(Node):
-    """One dispatch, or a compiled run of them that the engine treats as one step."""
-
     kind = "compute"
-    dispatches: Sequence[Dispatch | int]
-    """In order. An int zeroes the access of that index, so that a run can reuse a buffer."""
-    summary: Sequence[Dispatch]
-    """Per way of binding a kernel: the largest grid and all its workgroups together."""
+    launch: Launch
+    values: Values
+    grid: Grid
+    workgroups: int
     indirect: bool = False
     """The grid is the result of the node's first dependency."""
-    members: Sequence["Compute"] = ()
-    """The declared nodes that a compiled run stands for."""
-    open_launches: Sequence[Launch] = ()
-    """In a graph, those with a parameter that each run supplies."""
 
     def _default_name(self) -> str:
-        if self.members:
-            return f"{self.members[0].name} … {self.members[-1].name}"
-        return self.summary[0][0].kernel.name
+        return self.launch.shader.name
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -139,10 +141,8 @@ class ResultOf(NamedTuple):
 @dataclass(slots=True, eq=False, repr=False)
 class Host(Node):
     kind = "host"
-    function: Callable[..., Any] | None
+    function: Callable[..., Any]
     arguments: tuple[Any, ...]
-    context: Any = None
-    """The declaring caller's context variables and event loop."""
     arrays: Sequence[Array] = ()
 
     def __post_init__(self) -> None:
@@ -151,8 +151,15 @@ class Host(Node):
     def host_arrays(self) -> Sequence[tuple[Array, bool, bool]]:
         return [(array, True, True) for array in self.arrays]
 
-    def forget(self) -> None:
-        self.function, self.arguments, self.context, self.arrays = None, (), None, ()
+
+@dataclass(slots=True, eq=False, repr=False)
+class Step(Node):
+    """A `Host` as the engine sees it."""
+
+    kind = "host"
+    regions: list[Region]
+    passed: Sequence[int] = ()
+    """The ids of the unfinished nodes whose results it gets."""
 
 
 def arrays_among(values: Sequence[object]) -> list[Array]:
@@ -188,18 +195,11 @@ class Loan(Node):
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Gather(Node):
-    """The end of a graph's run: waits for all of its nodes, then maps output names to results."""
+class Run(Node):
+    """The end of a graph's run, which comes when all of its nodes have ended."""
 
     kind = "run"
-    outputs: dict[str, Any]
-    borrowed: list[Array]
-
-    def host_arrays(self) -> Sequence[tuple[Array, bool, bool]]:
-        return [(array, True, False) for array in self.borrowed]
-
-    def forget(self) -> None:
-        self.outputs, self.borrowed = {}, []
+    borrowed: Sequence[Region]
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -210,11 +210,7 @@ class Join(Node):
     leaving: int | None = None
     """Waits only until no more than this many nodes are pending."""
     cancels: bool = False
-    """Drops what is unsubmitted, and waits only for the host copies under way."""
-    closes: bool = False
-    """Frees the scope's buffers."""
-    trace: Any = None
-    """Waits only for the nodes of this trace."""
+    """Drops what is unsubmitted, and waits only for the transfer functions under way."""
 
 
 def has_function(node: Node) -> bool:

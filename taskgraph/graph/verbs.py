@@ -1,27 +1,24 @@
 """The verbs that schedulers, scopes and graphs share.
 
-Each verb checks its arguments, builds a node and hands it to `_declare`. A mistake raises before
-anything is declared.
+Each verb checks its arguments, builds a node and hands it over. A mistake raises before anything is declared.
 """
 
-import functools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from taskgraph.errors import UsageError
-from taskgraph.graph.arrays import as_array, as_source, as_target, fill_pattern, layout
 from taskgraph.graph.buffers import Access, Buffer, Input, Output, Owner, Storage
-from taskgraph.graph.kernels import Call, Kernel, Launch
+from taskgraph.graph.kernels import Call, Kernel
+from taskgraph.graph.launches import Launch
 from taskgraph.graph.nodes import (
     Compute,
     Copy,
-    Dispatch,
     Download,
     Fill,
     Free,
@@ -33,8 +30,9 @@ from taskgraph.graph.nodes import (
     Upload,
 )
 from taskgraph.graph.origin import caller, place
-from taskgraph.graph.sources import Source
+from taskgraph.host.arrays import as_array, as_source, as_target, fill_pattern, layout
 
+_ANY_GRID = 65535  # workgroups along an axis that every device allows
 Counts = int | Sequence[int]
 
 
@@ -43,6 +41,8 @@ class Handle:
 
     __slots__ = ("_owner",)
     _owner: Owner
+    _stands_for: Any = None
+    """The handle that nodes wait for in its place."""
 
 
 E = TypeVar("E", bound=Handle)
@@ -50,13 +50,28 @@ E = TypeVar("E", bound=Handle)
 
 class Verbs(ABC, Generic[E]):
     _owner: Owner
-
-    @abstractmethod
-    def _declare(self, node: Node, after: Sequence[E]) -> E: ...
+    _release: Callable[[Storage], object] | None = None
+    """Told when a buffer's last handle is gone."""
+    _small_need = -1
+    _known_launches: Container[Launch] = ()
+    """A dispatch of one of these, on buffers of no more bytes than that, needs no `_check_node`."""
 
     @abstractmethod
     def _check_node(self, node: Node) -> None:
-        """Raise what `_declare` would."""
+        """Raise if it cannot be declared here."""
+
+    @abstractmethod
+    def _declare(self, node: Node, after: Sequence[E]) -> E:
+        """Add a node that has been checked, and holds none of the user's objects."""
+
+    @abstractmethod
+    def _declare_upload(self, node: Upload, after: Sequence[E], copy: bool) -> E: ...
+
+    @abstractmethod
+    def _declare_download(self, node: Download, after: Sequence[E]) -> E: ...
+
+    @abstractmethod
+    def _declare_host(self, node: Host, after: Sequence[E]) -> E: ...
 
     @abstractmethod
     def _accept(self, storage: Storage) -> None:
@@ -76,7 +91,7 @@ class Verbs(ABC, Generic[E]):
             dimensions, element, nbytes, None if name is None else str(name), caller(), self._owner, device
         )
         self._accept(storage)
-        return Buffer(storage, dimensions, 0, nbytes)
+        return Buffer(storage, dimensions, 0, nbytes, None, self._release)
 
     def upload(
         self, array: ArrayLike, *, copy: bool = False, name: str | None = None, device: int | None = None
@@ -86,7 +101,10 @@ class Verbs(ABC, Generic[E]):
             raise UsageError("upload cannot know an input's shape: declare a buffer, and copy_in the input")
         data = as_array(array)
         buffer = self.buffer(data.shape, data.dtype, name=name, device=device)
-        self.copy_in(buffer, data, copy=copy)
+        storage, shape, dtype = buffer._storage, buffer._shape, buffer._dtype
+        accesses = (buffer._access(False, True),)
+        node = Upload(None, storage.origin, accesses, shape, dtype, as_source(data, shape, dtype))
+        self._declare_upload(node, (), copy)
         return buffer
 
     def copy_in(
@@ -105,21 +123,15 @@ class Verbs(ABC, Generic[E]):
         A function is called once, to fill a zeroed array of the buffer's shape and dtype.
         """
         access = self._access(buffer, False, True)
-        earlier = self._events(after)
-        node = Upload(name, caller(), (access,), buffer._shape, buffer._dtype, None)
+        earlier = () if after is None else self._events(after)
         if isinstance(source, Handle):
             raise UsageError(
                 "copy_in takes data, not an event: give it a function that fills the array that it gets, "
                 "or let host(function, array) fill an array, and copy that in"
             )
-        if isinstance(source, Input) or callable(source):
-            node.source = source
-            return self._declare(node, earlier)
-        node.source = borrowed = Source(as_source(source, node.shape, node.dtype), node.dtype, copy)
-        try:
-            return self._declare(node, earlier)
-        finally:
-            borrowed.capture()
+        shape, dtype = buffer._shape, buffer._dtype
+        data = source if isinstance(source, Input) or callable(source) else as_source(source, shape, dtype)
+        return self._declare_upload(Upload(name, caller(), (access,), shape, dtype, data), earlier, copy)
 
     def compute(
         self,
@@ -134,30 +146,33 @@ class Verbs(ABC, Generic[E]):
 
         Each is an int or up to three. `workgroups` may be a buffer of three u32.
         """
-        if not isinstance(call, Call):
+        if type(call) is not Call:
             hint = ": bind it first, as in kernel(data=buffer)" if isinstance(call, Kernel) else ""
             raise UsageError(f"compute takes a call of a kernel, not {type(call).__name__}{hint}")
         if (threads is None) == (workgroups is None):
             raise UsageError("compute needs exactly one of threads= and workgroups=")
         launch, accesses = call._launch, call._accesses
         for access in accesses:
-            if access[0].owner is not self._owner or access[0].freed:
-                self._check_usable(access.storage)
+            storage = access[0]
+            if storage.owner is not self._owner or storage.freed:
+                self._check_usable(storage)
         earlier = () if after is None else self._events(after)
-        if isinstance(workgroups, Buffer):
-            x = y = z = 1
-        elif workgroups is None:
-            x, y, z = _grid(threads, "threads")
-            width, height, depth = launch.kernel._interface.workgroup_size
-            x, y, z = -(-x // width), -(-y // height), -(-z // depth)
-        else:
-            x, y, z = _grid(workgroups, "workgroups")
-        dispatches = (_dispatches.__wrapped__ if call._open_launches else _dispatches)(launch, x, y, z)
-        node = Compute(name, caller(), accesses, dispatches, dispatches, False, (), call._open_launches)
-        if isinstance(workgroups, Buffer):
-            node.indirect = True
+        if type(threads) is int and threads >= 0:
+            widest = count = -(-threads // launch.width)
+            grid = count, 1, 1
+        elif isinstance(workgroups, Buffer):
+            node = Compute(name, caller(), accesses, launch, call._values, (1, 1, 1), 1, True)
             self._check_node(node)
-            earlier = (self._fetch_grid(workgroups), *earlier)
+            return self._declare(node, (self._fetch_grid(workgroups), *earlier))
+        else:
+            x, y, z = grid = _grid(workgroups, "workgroups") if threads is None else _grid(threads, "threads")
+            if threads is not None:
+                width, height, depth = launch.shader.interface.workgroup_size
+                x, y, z = grid = -(-x // width), -(-y // height), -(-z // depth)
+            widest, count = max(grid), x * y * z
+        node = Compute(name, caller(), accesses, launch, call._values, grid, count)
+        if call._need > self._small_need or widest > _ANY_GRID or launch not in self._known_launches:
+            self._check_node(node)
         return self._declare(node, earlier)
 
     def _fetch_grid(self, counts: Buffer) -> E:
@@ -166,7 +181,7 @@ class Verbs(ABC, Generic[E]):
             raise UsageError(f"a buffer given as workgroups= holds three uint32; this is {counts!r}")
         access = self._access(counts, True, False)
         node = Download("read workgroups", caller(), (access,), (3,), counts.dtype, None, counted=False)
-        return self._declare(node, ())
+        return self._declare_download(node, ())
 
     def copy_out(
         self,
@@ -184,7 +199,7 @@ class Verbs(ABC, Generic[E]):
         node = Download(name, caller(), (access,), buffer._shape, buffer._dtype, out)
         if not (out is None or isinstance(out, Output) or callable(out)):
             node.target, node.answer = as_target(out, node.shape, node.dtype), out
-        return self._declare(node, self._events(after))
+        return self._declare_download(node, () if after is None else self._events(after))
 
     def copy(
         self, source: Buffer, into: Buffer, *, after: E | Iterable[E] | None = None, name: str | None = None
@@ -192,7 +207,8 @@ class Verbs(ABC, Generic[E]):
         """Copy one buffer or view into another, on one device or between two."""
         accesses = self._access(source, True, False), self._access(into, False, True)
         check_same_form(source, into.shape, into.dtype)
-        return self._declare(Copy(name, caller(), accesses), self._events(after))
+        self._check_node(node := Copy(name, caller(), accesses))
+        return self._declare(node, self._events(after))
 
     def fill(
         self, buffer: Buffer, value: Any, *, after: E | Iterable[E] | None = None, name: str | None = None
@@ -200,16 +216,18 @@ class Verbs(ABC, Generic[E]):
         """Set every element to `value`."""
         access = self._access(buffer, False, True)
         pattern = fill_pattern(value, buffer.shape, buffer.dtype)
-        return self._declare(Fill(name, caller(), (access,), pattern), self._events(after))
+        self._check_node(node := Fill(name, caller(), (access,), pattern))
+        return self._declare(node, self._events(after))
 
     def free(self, buffer: Buffer, *, after: E | Iterable[E] | None = None, name: str | None = None) -> E:
         """Release a buffer once its declared uses, and `after`, have ended in any way."""
-        if isinstance(buffer, Buffer) and buffer._base is not None:
-            raise UsageError("a view cannot be freed by itself: free the buffer that it was taken from")
         storage = _storage_of(buffer)
-        self._check_family(storage)
-        node = Free(name, caller(), (Access(storage, 0, storage.nbytes, False, True),))
-        event = self._declare(node, self._events(after))
+        if buffer._base is not None:
+            raise UsageError("a view cannot be freed by itself: free the buffer that it was taken from")
+        if storage.owner is not self._owner:
+            self._check_family(storage)
+        node = Free(name, caller(), (buffer._access(False, True),))
+        event = self._declare(node, () if after is None else self._events(after))
         storage.freed = storage.freed or node.origin
         return event
 
@@ -233,10 +251,12 @@ class Verbs(ABC, Generic[E]):
         arguments = tuple(ResultOf(next(positions)) if isinstance(arg, Handle) else arg for arg in args)
         name = getattr(function, "__name__", None) if name is None else name
         node = Host(name, caller(), (), function, arguments)
-        return self._declare(node, (*self._events(events), *self._events(after)))
+        return self._declare_host(node, (*self._events(events), *self._events(after)))
 
     def _access(self, buffer: Buffer, reads: bool, writes: bool) -> Access:
-        self._check_usable(_storage_of(buffer))
+        storage = _storage_of(buffer)
+        if storage.owner is not self._owner or storage.freed:
+            self._check_usable(storage)
         return buffer._access(reads, writes)
 
     def _check_usable(self, storage: Storage) -> None:
@@ -255,6 +275,8 @@ class Verbs(ABC, Generic[E]):
     def _events(self, after: E | Iterable[E] | None) -> Sequence[E]:
         if after is None:
             return ()
+        if isinstance(after, Handle) and after._owner is self._owner:
+            return (after._stands_for or after,)
         several = not isinstance(after, Handle | Buffer) and isinstance(after, Iterable)
         events: tuple[Any, ...] = tuple(after) if several else (after,)  # type: ignore[arg-type]
         for event in events:
@@ -263,7 +285,7 @@ class Verbs(ABC, Generic[E]):
                 raise UsageError(f"after= takes an event or several, not {type(event).__name__}{hint}")
             if event._owner.family is not self._owner.family:
                 raise UsageError(f"{event!r} belongs to another scheduler or graph")
-        return events
+        return [event._stands_for or event for event in events]
 
 
 def check_same_form(buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -272,12 +294,6 @@ def check_same_form(buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any]
             f"the shapes and dtypes must be equal, but one side is {buffer.dtype} {buffer.shape} "
             f"and the other {dtype} {shape}"
         )
-
-
-@functools.lru_cache(maxsize=64)
-def _dispatches(launch: Launch, x: int, y: int, z: int) -> tuple[Dispatch]:
-    """Shared by the nodes of a loop: each object that a pending node holds costs the collector time."""
-    return ((launch, (x, y, z), x * y * z),)
 
 
 def _check_possible(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from taskgraph.errors import TaskGraphError
-from taskgraph.graph.arrays import Array
 from taskgraph.graph.buffers import Access, Storage
 from taskgraph.graph.nodes import Free, Node, has_function
+from taskgraph.host.arrays import Array
 from taskgraph.plan.template import Template
 
 

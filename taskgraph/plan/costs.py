@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from taskgraph.graph.nodes import Compute, Download, Node, Upload
+from taskgraph.graph.nodes import Compute, Node
 from taskgraph.plan.profile import Profile
 
 # A kernel that has never run might be slow, and this keeps its first submissions short.
@@ -13,26 +13,27 @@ class Costs:
     def __init__(self, profiles: Sequence[Profile]) -> None:
         self.profiles = profiles
         self._speeds = [profile.arithmetic_rate * profile.speed for profile in profiles]
-        self._per_workgroup: list[dict[str, float]] = [{} for _ in profiles]
+        self.rates: list[dict[str, float]] = [{} for _ in profiles]
+        """Per device and kernel, the seconds for a workgroup."""
 
     def of(self, node: Node, device: int) -> float:
         """The seconds for which the node occupies the device."""
         profile = self.profiles[device]
         if isinstance(node, Compute):
-            return sum(self.kernel(launch.kernel._key, groups, device) for launch, _, groups in node.summary)
+            return self.kernel(node.launch.key, node.workgroups, device)
         if not node.accesses or node.kind == "free":
             return 0.0
-        if isinstance(node, Upload):
+        if node.kind == "copy_in":
             return node.accesses[0].nbytes / profile.upload_rate
-        if isinstance(node, Download):
+        if node.kind == "copy_out":
             return node.accesses[0].nbytes / profile.download_rate
         return profile.dispatch_time + node.accesses[0].nbytes / profile.device_copy_rate
 
     def kernel(self, key: str, workgroups: int, device: int) -> float:
-        if (rate := self._per_workgroup[device].get(key)) is not None:
+        if (rate := self.rates[device].get(key)) is not None:
             return rate * workgroups
         speed = self._speeds[device]
-        for other_speed, rates in zip(self._speeds, self._per_workgroup, strict=True):
+        for other_speed, rates in zip(self._speeds, self.rates, strict=True):
             if key in rates:
                 return rates[key] * workgroups * other_speed / speed
         return _UNKNOWN_KERNEL * max(self._speeds) / speed
@@ -48,4 +49,4 @@ class Costs:
         expected = {key: self.kernel(key, count, device) for key, count in workgroups.items() if count}
         total = sum(expected.values())
         for key, share in expected.items():
-            self._per_workgroup[device][key] = max(seconds, 1e-6) * share / total / workgroups[key]
+            self.rates[device][key] = max(seconds, 1e-6) * share / total / workgroups[key]

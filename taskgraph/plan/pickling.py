@@ -12,9 +12,9 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from taskgraph.errors import UsageError
-from taskgraph.graph.arrays import Array
 from taskgraph.graph.buffers import Access, Input, Output, Owner, Storage
-from taskgraph.graph.kernels import Launch
+from taskgraph.graph.kernels import Kernel, kernel_of, launch_of
+from taskgraph.graph.launches import Launch
 from taskgraph.graph.nodes import (
     Compute,
     Copy,
@@ -27,7 +27,7 @@ from taskgraph.graph.nodes import (
     Upload,
     arrays_among,
 )
-from taskgraph.graph.sources import Source
+from taskgraph.host.arrays import Array
 from taskgraph.plan.template import Template
 
 FORMAT_VERSION = 1
@@ -41,6 +41,7 @@ def storages_of(template: Template) -> list[Storage]:
 
 def encode(template: Template) -> dict[str, Any]:
     views = _shared_views(template)
+    kernels: dict[Launch, Kernel] = {}
     numbers = {storage: number for number, storage in enumerate(storages_of(template))}
     nodes = [
         (
@@ -49,7 +50,7 @@ def encode(template: Template) -> dict[str, Any]:
             node.origin,
             [(numbers[a[0]], *a[1:]) for a in node.accesses],
             after,
-            _details(node, views),
+            _details(node, views, kernels),
         )
         for node, after in zip(template.nodes, template.after, strict=True)
     ]
@@ -85,14 +86,15 @@ def decode(state: dict[str, Any], owner: Owner) -> Template:
         node: Node
         if kind == "compute":
             kernel, arguments, (x, y, z), indirect = details
-            launch = Launch(kernel, tuple(value(*argument) for argument in arguments))
-            dispatches = ((launch, (x, y, z), x * y * z),)
-            node = Compute(*head, dispatches, dispatches, indirect, (), [launch] * launch.is_open())
-        elif kind == "copy_in":
-            shape, dtype, (tag, source) = details
-            node = Upload(
-                *head, shape, dtype, Source(source, dtype) if tag == "array" else value(tag, source)
+            given = list(
+                zip(launch_of(kernel, ()).shader.used, [value(*each) for each in arguments], strict=True)
             )
+            uniforms = tuple(b.name for b, each in given if b.space == "uniform" and isinstance(each, int))
+            values = tuple(each for _, each in given if not isinstance(each, int))
+            node = Compute(*head, launch_of(kernel, uniforms), values, (x, y, z), x * y * z, indirect)
+        elif kind == "copy_in":
+            shape, dtype, source = details
+            node = Upload(*head, shape, dtype, value(*source))
         elif kind == "copy_out":
             shape, dtype, target, counted = details
             node = Download(*head, shape, dtype, value(*target), counted=counted)
@@ -171,16 +173,23 @@ def _overlapping_uses(template: Template) -> Iterator[list[_Use]]:
     yield group
 
 
-def _details(node: Node, views: dict[int, _View]) -> Any:
+def _details(node: Node, views: dict[int, _View], kernels: dict[Launch, Kernel]) -> Any:
     def tagged(value: Any) -> tuple[str, Any]:
         tag, content = _tagged(value)
         return tag, views.get(id(content), content)
 
     if isinstance(node, Compute):
-        launch, grid, _ = node.summary[0]
-        return launch.kernel, [_tagged(argument) for argument in launch.arguments], grid, node.indirect
+        launch = node.launch
+        if launch not in kernels:
+            kernels[launch] = kernel_of(launch)
+        # For each binding: the index of its access, or its value.
+        arguments = dict(zip(launch.values, node.values, strict=True)) | {
+            b: i for i, b in enumerate(launch.buffers)
+        }
+        return kernels[launch], [_tagged(arguments[b]) for b in launch.shader.used], node.grid, node.indirect
     if isinstance(node, Upload):
-        return node.shape, node.dtype, tagged(node.source)
+        tag, source = tagged(node.source)
+        return node.shape, node.dtype, ("array" if isinstance(node.source, np.ndarray) else tag, source)
     if isinstance(node, Download):
         return node.shape, node.dtype, tagged(node.target), node.counted
     if isinstance(node, Host):
@@ -193,4 +202,4 @@ def _tagged(value: Any) -> tuple[str, Any]:
         return "input" if isinstance(value, Input) else "output", value.name
     if isinstance(value, ResultOf):
         return "result", value.position
-    return ("array", value.current()) if isinstance(value, Source) else ("plain", value)
+    return "plain", value

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from taskgraph.graph.buffers import Storage
-from taskgraph.graph.nodes import Download, Node
+from taskgraph.graph.nodes import Node
 from taskgraph.plan.costs import Costs
 
 LOOK_AHEAD = 8
@@ -18,7 +18,7 @@ def requested_device(node: Node) -> int | None:
     written = [
         access.storage for access in node.accesses if access.writes and access.storage.home is not None
     ]
-    return max(written, key=lambda storage: storage.adopted is not None).home if written else None
+    return max(written, key=lambda storage: bool(storage.adopted)).home if written else None
 
 
 class Placer:
@@ -32,7 +32,7 @@ class Placer:
         """`later` holds the next uses of the buffers that the node writes, which will follow them."""
         if (requested := requested_device(node)) is not None:
             return requested
-        if isinstance(node, Download):
+        if node.kind == "copy_out":
             storage = node.accesses[0].storage
             holders = self._whereabouts(storage)[0] or (allowed if storage.home is None else [storage.home])
             return min(holders, key=self.backlog.__getitem__)

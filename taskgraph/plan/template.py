@@ -7,7 +7,7 @@ from typing import Literal
 from taskgraph.graph.buffers import Access, Input, Storage
 from taskgraph.graph.history import History
 from taskgraph.graph.nodes import Compute, Host, Node, Upload, has_function
-from taskgraph.graph.regions import HostOrder
+from taskgraph.host.regions import HostOrder
 
 Reason = Literal[
     "read after write", "write after read", "write after write", "after", "host array", "transfer function"

@@ -25,7 +25,7 @@ from tests.api.support import (
     ramp,
     read,
 )
-from tests.graph.random_arrays import (
+from tests.host.random_arrays import (
     addresses,
     field_bytes,
     host_dtype,

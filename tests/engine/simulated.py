@@ -4,8 +4,8 @@ import dataclasses
 import random
 
 import taskgraph as tg
-from taskgraph.engine.messages import Close
-from taskgraph.runtime.simulation import Simulation
+from taskgraph.engine.protocol import Setting
+from taskgraph.driver.simulation import Simulation
 from tests.engine.programs import STAND_INS
 
 
@@ -14,11 +14,16 @@ class Checked(Simulation):
         chance = random.Random(seed)
         profiles = [dataclasses.replace(tg.Profile(), waves=chance.random() < 0.6) for _ in range(devices)]
         super().__init__(profiles, limit, spill, lambda node: chance.choice([0, 1e-3]), STAND_INS, chance)
-        self.chance = chance
+        self.chance, self.scope = chance, tg.Scope(self, self.root)
 
     def step(self):
         stepped = super().step()
-        self.engine.validate()
+        for device in self.engine.devices:
+            device.ledger.validate()
+            blocks = list(device.resident.values())
+            idle = {block for alike in device.ledger.pool.values() for block in alike}
+            assert len(set(blocks)) == len(blocks) and idle.isdisjoint(blocks)
+            assert self.engine.closed or device.ledger.live == sum(block.size for block in blocks)
         return stepped
 
     def steps(self, count):
@@ -33,14 +38,15 @@ class Checked(Simulation):
         while self.step():
             pass
         engine = self.engine
-        assert engine.flow.pending == 0
-        assert (len(engine.edges.host), engine.edges._unindexed) == (0, {})
-        assert engine.admission._promised == 0
-        for device, staging in zip(engine.devices, engine.transfers.staging, strict=True):
-            shelf = device.shelf
-            assert (shelf.committed, shelf.releasing, shelf.backed_bytes) == (0, 0, 0)
-            assert (staging.up.in_use, staging.down.in_use) == (0, 0)
-        self.post(Close())
+        flow, contents = engine.flow, engine.contents
+        assert (flow.root.pending, engine.admission.promised, len(flow.host)) == (0, 0, 0)
+        assert not (flow.unfinished or flow.dependents or flow.watchers or self.tables.tickets)
+        assert not (engine.hazards.users or contents.backups or contents.faults or contents.late_uses)
+        assert not (contents.abandoned or contents.pinned or contents.lent)
+        assert not flow.scopes
+        for device in engine.devices:
+            assert (device.resident, device.ledger.live, device.ledger.borrowed) == ({}, 0, 0)
+        self.send(Setting("closing", True))
         while self.step():
             pass
         assert [device.held for device in self.devices] == [0] * len(self.devices)

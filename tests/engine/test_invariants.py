@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import taskgraph as tg
-from taskgraph.engine.messages import Lost
 from taskgraph.units import RESERVE, MiB
 from tests.engine.programs import (
     assert_matches,
@@ -123,7 +122,7 @@ def test_a_fault_at_every_step(seed, fault):
                 more, steps = simulation.steps(steps), steps + 1
                 if fault == "cancel":
                     raise InterruptedError
-                simulation.post(Lost(seed // 10 % 2, RuntimeError("unplugged")))
+                simulation.devices[seed // 10 % 2].lose(RuntimeError("unplugged"))
                 check_those_that_finish(events, expected, tg.DeviceLostError)
                 check_those_that_finish(other_events, run_in_order(other), tg.DeviceLostError)
             on_leaving = host.copy()

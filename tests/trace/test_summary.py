@@ -61,12 +61,17 @@ def test_the_rate_of_a_tiny_transfer_does_not_swallow_a_kernel():
     assert trace.seconds_per_workgroup() == {"a": 2}
 
 
-@pytest.mark.parametrize("seconds", [0.0002, 0.004, 0.05])
+@pytest.mark.parametrize("seconds", [0.002, 0.004, 0.05])
 def test_shares_recover_the_time_that_the_simulator_was_given(seconds):
     timeline = estimated_loop(seconds).timeline
     (kernel,) = timeline.summary().kernels
     assert kernel.seconds == pytest.approx(8 * seconds, rel=0.1)
     assert timeline.seconds_per_workgroup() == {"add_one": kernel.seconds / (8 * 16)}
+
+
+def test_the_share_of_a_kernel_that_transfers_always_outlast_is_no_more_than_theirs():
+    summary = estimated_loop(0.0002).timeline.summary()
+    assert 8 * 0.0002 <= summary.kernels[0].seconds <= 8.1 * 2**25 / summary.upload.rate
 
 
 def test_a_share_includes_the_transfers_that_no_rate_accounts_for():

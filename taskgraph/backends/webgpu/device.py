@@ -1,106 +1,123 @@
-"""One wgpu device, obeying the engine.
+"""One wgpu device: its buffers and pipelines, and the executor that runs its batches.
 
-wgpu aborts the process on a submission that uses a mapped, destroyed or lost resource. Staging is
-therefore unmapped here just before its batch and mapped just after, and once anything has gone
+wgpu aborts the process on a submission that uses a mapped, destroyed or lost resource. The executor
+therefore unmaps staging just before its batch and maps it just after, and once anything has gone
 wrong, nothing more is submitted.
 """
 
+import threading
 import time
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import wgpu
 
-from taskgraph.backends.limits import PARAMETER_BYTES
+from taskgraph.backends.limits import PARAMETER_BYTES, Limits
+from taskgraph.backends.mailbox import NATIVE, Doorbell
+from taskgraph.backends.protocol import Adapter, Report
 from taskgraph.backends.webgpu import native
 from taskgraph.backends.webgpu.adapters import MAPPABLE, OPENGL, open_device
+from taskgraph.backends.webgpu.bindings import Bindings, Record, release
 from taskgraph.backends.webgpu.encoder import SCRATCH_BYTES, Encoder
+from taskgraph.backends.webgpu.lists import Executor, Lists, StagingRecord
 from taskgraph.backends.webgpu.pipelines import Pipelines, is_loss
-from taskgraph.backends.webgpu.recorder import Recorder
 from taskgraph.backends.webgpu.stamps import STAMP_BYTES, Stamps
-from taskgraph.engine.messages import Allocate, Allocated, Batch, Block, Completed, Destroy, Lost, Message
+from taskgraph.backends.webgpu.twin import PythonExecutor
+from taskgraph.engine.batches import Batch, Block
 from taskgraph.errors import DeviceError, DeviceLostError, UsageError
-from taskgraph.graph.kernels import Kernel
+from taskgraph.graph.launches import Shader
+from taskgraph.host.arrays import Array
+from taskgraph.host.forms import bytes_at
 
 _Usage = wgpu.BufferUsage
 _ADOPTABLE = _Usage.STORAGE | _Usage.COPY_SRC | _Usage.COPY_DST
 
+if NATIVE:
+    NATIVE.load(native.function_address)
 
-@dataclass(slots=True)
-class _Awaited:
-    """Callbacks that have yet to come, for a batch or for a new staging block."""
 
-    blocks: list[Block]
-    expected: int
-    batch: Batch | None = None
-    submitted: float = 0.0
-    index: int = 0
-    readback: Any = None
-    outcomes: list[bool] = field(default_factory=list)
+def executor_for(adapter: Adapter) -> str:
+    """OpenGL's threads must share a Python lock, which the native executor cannot take."""
+    return "native" if NATIVE and not adapter.backend.startswith("OpenGL") else "python"
 
 
 class WebGpuDevice:
     overhead = 2 * PARAMETER_BYTES + SCRATCH_BYTES + STAMP_BYTES  # parameters are also held in transit
 
     def __init__(self, index: int, choice: object, waves: bool | None) -> None:
-        self._index = index
         self.device, self.adapter, self._shared = open_device(choice, waves)
         mappable = MAPPABLE in self.adapter.features
         if waves and not mappable:
             raise UsageError(f"waves=True needs the feature {MAPPABLE}, which {self.adapter} lacks")
         self.waves = mappable and self.adapter.kind == "discrete" if waves is None else waves
+        self.executor = executor_for(self.adapter)
+        self.lost: Exception | None = None
         bindable = _Usage.STORAGE if self.waves else 0
         self._usages = {
             "buffer": _ADOPTABLE | _Usage.UNIFORM | _Usage.INDIRECT | _Usage.VERTEX | _Usage.INDEX,
             "upload": _Usage.MAP_WRITE | _Usage.COPY_SRC | bindable,
             "download": _Usage.MAP_READ | _Usage.COPY_DST | bindable,
         }
-        self._blocks: set[Block] = set()
+        self._buffers: dict[Block, Any] = {}
+        self._adopted: dict[Block, Any] = {}
+        self._handles: dict[Block, int] = {}
+        self._staging: dict[Block, StagingRecord] = {}
+        self._staging_addresses: dict[Block, int] = {}
         opengl = self.adapter.backend.startswith("OpenGL")
         self._exclusive: AbstractContextManager[object] = OPENGL if opengl else nullcontext()
-        parameters, scratch = Block(index, "buffer", PARAMETER_BYTES), Block(index, "buffer", SCRATCH_BYTES)
+        self._values, scratch = Block(index, "buffer", PARAMETER_BYTES), Block(index, "buffer", SCRATCH_BYTES)
         try:
-            with self._exclusive:
-                self._create(parameters)
-                self._create(scratch)
+            self._create(self._values)
+            self._create(scratch)
         except wgpu.GPUError as error:
-            for block in self._blocks:
-                block.handle.destroy()
+            for buffer in self._buffers.values():
+                buffer.destroy()
             kind = DeviceLostError if is_loss(error) else DeviceError
             raise kind(f"cannot use {self.adapter}: {str(error).splitlines()[-1].strip()}") from error
-        self._pipelines = Pipelines(self.device)
-        self._recorder = Recorder(self.device, self._pipelines, parameters)
-        # Calls block on these: behind the previous submission, a context, or the caller's own polling.
-        self._recorder.keeps_gil = not (self.adapter.kind == "software" or opengl or self._shared)
-        self._encoder = Encoder(self._recorder, scratch)
+        alignment = Limits(self.adapter).value_alignment
+        self._pipelines = Pipelines(self.device, self._exclusive)
+        self._bindings = Bindings(self._pipelines, self._handles, self._values, alignment)
+        self._encoder = Encoder(self._bindings, self._handles, self._values, scratch, alignment)
         self._stamps: Stamps | None = None
-        self._batches: deque[_Awaited] = deque()
-        self._mapping: list[_Awaited] = []
-        self._answers: list[Message] = []
-        self._lost: Exception | None = None
-        self._last_end = 0.0
+        self._posted: tuple[deque[tuple[Batch, Any]], ...] = deque(), deque()
+        self._retired: list[tuple[list[Batch], list[Record]]] = []
+        self._threads: list[threading.Thread] = []
+        self._last_end = self._clock_offset = 0.0
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._batches or self._mapping or self._answers)
+    def start(self, mailbox: Doorbell, copy_threads: int, spin: float) -> None:
+        """`spin` is how long the executor stays awake for more, which saves the time that waking takes."""
+        software = self.adapter.kind == "software"
+        handles = native.handle(self.device), native.handle(self.device.queue), self._handles[self._values]
+        shared = mailbox, *handles, PARAMETER_BYTES, 2 if software else 3
+        self._executor: Executor
+        if self.executor == "native":
+            self._executor = NATIVE.Executor(*shared, spin, software)
+            self._clock_offset = time.perf_counter() - NATIVE.now()
+        else:
+            self._executor = PythonExecutor(*shared, software, self._exclusive)
+        if self._shared:
+            self._executor.share()
+        self._start_thread(self._drive, "executor")
+        with suppress(RuntimeError):  # no more threads can be started, and fewer will do
+            for _ in range(copy_threads):
+                self._start_thread(self._executor.serve_copies, "copy")
 
-    def validate(self, kernel: Kernel) -> None:
+    def validate(self, shader: Shader) -> None:
         with suppress(wgpu.GPUError):  # the device is lost, and the node will say so
-            self._pipelines.module(kernel)
+            self._pipelines.module(shader)
 
-    def compile(self, kernel: Kernel) -> None:
+    def compile(self, shader: Shader) -> None:
         try:
-            with self._exclusive:
-                self._pipelines.compile(kernel)
+            self._pipelines.compile(shader)
         except wgpu.GPUError as error:
-            cause = RuntimeError(f"the driver gave up while it compiled kernel {kernel.name!r}")
+            cause = RuntimeError(f"the driver gave up while it compiled kernel {shader.name!r}")
             cause.__cause__ = error
-            self._lost = self._lost or cause  # its first batch reports the loss
+            self._lose(cause)
 
     def share(self) -> Any:
-        self._shared, self._recorder.keeps_gil = True, False
+        self._shared = True
+        self._executor.share()
         return self.device
 
     def check_adoptable(self, buffer: Any, nbytes: int) -> bool:
@@ -119,149 +136,148 @@ class WebGpuDevice:
             )
         return True
 
-    def loss(self) -> Lost | None:
+    def allocate(self, block: Block) -> Exception | None:
+        try:
+            self._create(block)
+        except wgpu.GPUError as error:
+            if not is_loss(error):
+                refusal: Exception = error
+                return refusal
+            self._lose(error)
+        return None
+
+    def adopt(self, block: Block, buffer: Any) -> None:
+        self._adopted[block], self._handles[block] = buffer, native.handle(buffer)
+
+    def destroy(self, block: Block) -> None:
+        with self._exclusive:
+            self._bindings.forget(block)
+            for table in (self._handles, self._staging, self._staging_addresses, self._adopted):
+                table.pop(block, None)
+            if block in self._buffers:
+                self._buffers.pop(block).destroy()
+
+    def buffer(self, block: Block) -> Any:
+        return self._buffers.get(block) or self._adopted.get(block)
+
+    def memory(self, block: Block) -> Array | None:
         """The caller can destroy a shared device at any time, and its mapped staging with it."""
-        if self._shared and self._lost is None:
-            try:
+        try:
+            if self._shared and self.lost is None:
                 with self._exclusive:
-                    native.submit(native.create_encoder(native.handle(self.device)), None)
-            except wgpu.GPUError as error:
-                self._lost = error
-        return None if self._lost is None else Lost(self._index, self._lost)
+                    self.device.create_command_encoder().finish()
+        except wgpu.GPUError as error:
+            self._lose(error)
+        return None if self.lost else bytes_at(self._staging[block].memory, block.size)
 
-    def execute(self, instruction: Allocate | Destroy | Batch) -> None:
-        with self._exclusive:
-            if isinstance(instruction, Batch):
-                self._submit(instruction)
-            elif isinstance(instruction, Allocate):
-                self._allocate(instruction.block)
-            else:
-                self._destroy(instruction.block)
+    def submit(self, batch: Batch) -> None:
+        lists = Lists()
+        try:
+            if self.lost is None:
+                self._encode(batch, lists)
+        except wgpu.GPUError as error:  # from compiling one of the library's own kernels
+            self._lose(error)
+        self._posted[batch.express].append((batch, lists.kept))
+        self._executor.post(
+            batch.express, batch.follows, lists.staging, lists.fills, lists.checks, lists.commands, lists.drains,
+            lists.values, lists.samples,
+        )  # fmt: skip
+        if retired := self._bindings.retire():
+            self._retired.append(([line[-1][0] for line in self._posted if line], retired))
 
-    def poll(self) -> list[Message]:
-        with self._exclusive:
-            return self._poll()
+    def collect(self) -> list[Report]:
+        reports, offset = [], self._clock_offset
+        for express, lost, submitted, heard, fill, filled, drain, drained in self._executor.collect():
+            batch, kept = self._posted[express].popleft()
+            submitted, heard = submitted + offset, heard + offset
+            if lost:
+                self._lose(RuntimeError("staging memory could not be mapped"))
+                submitted = heard = time.perf_counter()
+            times = self._stamps.read(kept[0], submitted, heard) if kept and self._stamps else None
+            started = ended = min(max(submitted, self._last_end), heard)
+            if batch.operations:
+                started, ended = times or (started, heard)
+                self._last_end = ended
+            filling, draining = (fill + offset, filled + offset), (drain + offset, drained + offset)
+            reports.append(
+                Report(batch, bool(lost), submitted, started, ended, times is not None, filling, draining)
+            )
+        while self._retired and all(batch.finished for batch in self._retired[0][0]):
+            release(self._retired.pop(0)[1])
+        return reports
 
-    def _poll(self) -> list[Message]:
-        if self._batches or self._mapping:
-            native.poll(self.device)
-        for awaited in [awaited for awaited in self._mapping if self._has_come(awaited)]:
-            self._mapping.remove(awaited)
-            self._answers.append(Allocated(awaited.blocks[0]))
-        ended = []
-        while self._batches and self._has_come(self._batches[0]):
-            ended.append(self._batches.popleft())
-        now = time.perf_counter()
-        for position, awaited in enumerate(ended):
-            self._answers.append(self._completion(awaited, now, len(ended) - position))
-        answers, self._answers = self._answers, []
-        return answers
+    def changed(self) -> int:
+        return self._executor.changed()
 
-    def wait(self) -> None:
-        if self._batches and self._lost is None and not self._mapping:
-            with self._exclusive:
-                native.wait_for(self.device, self._batches[0].index)
+    def pause(self) -> tuple[int, int]:
+        return self._executor.pause()
+
+    def resume(self, skipped: list[int]) -> None:
+        self._executor.resume(skipped)
+
+    def stop(self) -> None:
+        """Nothing touches host arrays or staging afterwards."""
+        self._executor.stop()
+        for thread in self._threads:
+            thread.join()
 
     def close(self) -> None:
         with self._exclusive:
-            self._close()
+            for _, records in [*self._retired, ((), self._bindings.retire(everything=True))]:
+                release(records)
+            for block in list(self._handles):
+                self.destroy(block)
+            if self._stamps is not None:
+                self._stamps.close()
+            device = self.device
+            native.poll(native.handle(device))
+            del self._encoder, self._bindings, self._pipelines, self._stamps, self.device
+            if not self._shared:
+                native.release_device(device)
 
-    def _close(self) -> None:
-        self._pipelines.prune(everything=True)
-        for block in list(self._blocks):
-            self._destroy(block)
-        if self._stamps is not None:
-            self._stamps.close()
-        native.poll(self.device)
-        device = self.device
-        del self._encoder, self._recorder, self._pipelines, self._stamps, self.device
-        if not self._shared:
-            native.release_device(device)
+    def _start_thread(self, body: Any, name: str) -> None:
+        thread = threading.Thread(target=body, name=f"taskgraph {name}", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _drive(self) -> None:
+        native.report_errors(lambda message: self._lose(wgpu.GPUError(message)))
+        self._executor.drive()
 
     def _create(self, block: Block) -> None:
-        label = f"taskgraph {block.use}"
-        block.handle = self.device.create_buffer(label=label, size=block.size, usage=self._usages[block.use])
-        self._blocks.add(block)
+        with self._exclusive:
+            buffer = self.device.create_buffer(
+                label=f"taskgraph {block.use}", size=block.size, usage=self._usages[block.use]
+            )
+        self._buffers[block], self._handles[block] = buffer, native.handle(buffer)
+        if block.use != "buffer":
+            record = self._staging[block] = StagingRecord(
+                self._handles[block], block.size, block.use == "upload"
+            )
+            self._staging_addresses[block] = record.address
 
-    def _allocate(self, block: Block) -> None:
-        try:
-            self._create(block)
-            if block.use == "upload":
-                awaited = _Awaited([block], 1)
-                native.start_map(block.handle, True, awaited.outcomes.append)
-                self._mapping.append(awaited)
-                return
-        except wgpu.GPUError as error:
-            if not is_loss(error):
-                self._answers.append(Allocated(block, error))
-                return
-            self._lose(error)
-        self._answers.append(Allocated(block))
-
-    def _destroy(self, block: Block) -> None:
-        self._pipelines.forget(block)
-        if block in self._blocks:
-            self._blocks.remove(block)
-            block.handle.destroy()
-        block.memory = block.handle = None
-
-    def _submit(self, batch: Batch) -> None:
-        awaited = _Awaited(batch.staging, len(batch.staging) + 1, batch, time.perf_counter())
-        self._batches.append(awaited)
-        if self._lost is not None:
+    def _encode(self, batch: Batch, lists: Lists) -> None:
+        staging = self._staging_addresses
+        lists.staging += map(staging.__getitem__, batch.staging)
+        for copies, words in ((batch.fills, lists.fills), (batch.drains, lists.drains)):
+            for tag, block, at, region, start, nbytes in copies:
+                words += tag, staging[block], at, region.address, region.form.table_address, start, nbytes
+        for tag, region in batch.checks:
+            lists.checks += tag, region.address, region.form.table_address, len(lists.samples)
+            lists.samples += region.sample or b""
+        if not batch.operations:
             return
-        keep_gil, note = self._recorder.keeps_gil, awaited.outcomes.append
-        try:
-            for block in batch.staging:
-                if block.memory is not None:
-                    block.memory = None
-                    native.unmap(block.handle, keep_gil)
-            self._pipelines.prune()
-            stamps = self._stamper() if batch.traced else None
-            if stamps:
-                stamps.begin()
-            self._encoder.encode(batch.operations)
-            if stamps:
-                awaited.readback = stamps.end()
-            awaited.submitted = time.perf_counter()
-            awaited.index = self._recorder.submit()
-            for block in batch.staging:
-                native.start_map(block.handle, block.use == "upload", note, keep_gil)
-            if stamps:
-                awaited.expected += 1
-                native.start_map(awaited.readback, False, note, keep_gil)
-            native.on_work_done(self.device.queue, note, keep_gil)
-        except wgpu.GPUError as error:
-            self._lose(error)
-
-    def _stamper(self) -> Stamps | None:
-        if self._stamps is None and "timestamp-query" in self.adapter.features:
-            self._stamps = Stamps(self.device, self._recorder)
-        return self._stamps
-
-    def _has_come(self, awaited: _Awaited) -> bool:
-        if self._lost is None and len(awaited.outcomes) == awaited.expected:
-            if not all(awaited.outcomes):
-                self._lose(RuntimeError("staging memory could not be mapped"))
-            elif not (awaited.blocks and self.loss()):
-                for block in awaited.blocks:
-                    block.memory = native.mapped_bytes(block.handle, self._recorder.keeps_gil)
-                return True
-        if self._lost is not None:
-            self._lose(self._lost)
-        return self._lost is not None
-
-    def _completion(self, awaited: _Awaited, now: float, sharing: int) -> Completed:
-        """`sharing` batches were all found complete at once, and are given equal parts of the time."""
-        assert awaited.batch is not None
-        self._recorder.completed(awaited.index)
-        times = None
-        if awaited.readback is not None and self._stamps is not None and self._lost is None:
-            times = self._stamps.read(awaited.readback, awaited.submitted, now)
-        started = max(awaited.submitted, self._last_end)
-        started, self._last_end = times or (started, started + (now - started) / sharing)
-        return Completed(awaited.batch, awaited.submitted, started, self._last_end, times is not None)
+        if batch.traced and self._stamps is None and "timestamp-query" in self.adapter.features:
+            with self._exclusive:
+                self._stamps = Stamps(self.device)
+        stamps = self._stamps if batch.traced else None
+        if stamps:
+            stamps.begin(lists)
+        self._encoder.encode(batch.operations, lists)
+        if stamps:
+            stamps.end(lists)
+        self._encoder.end()
 
     def _lose(self, error: Exception) -> None:
-        self._lost = self._lost or error
-        self._answers.insert(0, Lost(self._index, self._lost))
+        self.lost = self.lost or error
+        self._executor.lose()

@@ -1,89 +1,101 @@
-"""Turns a batch's operations into commands and dispatches.
+"""Turns a batch's operations into commands.
 
-Copy commands move only whole words, between two buffers. Anything else goes through a small
-scratch buffer and the `splice` kernel.
+Copy commands move only whole words, between two buffers. Anything else goes through a small scratch
+buffer and the `splice` kernel. Uniform values travel with their submission, and each dispatch finds its
+own by a dynamic offset. When there is no room for more, what has been recorded is submitted early.
 """
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from taskgraph.backends.webgpu import native
-from taskgraph.backends.webgpu.pipelines import Span
-from taskgraph.backends.webgpu.recorder import Recorder
-from taskgraph.engine.messages import Block, Operation, Paint, Run
-from taskgraph.graph.kernels import Kernel, Launch
+from taskgraph.backends.limits import PARAMETER_BYTES
+from taskgraph.backends.webgpu.bindings import Bindings
+from taskgraph.backends.webgpu.lists import CLEAR, COPY, DISPATCH, END_PASS, SUBMIT, Lists
+from taskgraph.engine.batches import Block, Move, Operation, Paint, Span
+from taskgraph.graph.kernels import Kernel, launch_of
+from taskgraph.graph.launches import Launch
 from taskgraph.units import KiB, MiB
 
 SCRATCH_BYTES = 16 * KiB
 _OFFSET_ALIGNMENT = 256  # suits every device
 _HELPER_SPAN = 32 * MiB  # within every device's limits on a binding and on workgroups
 _BYTES_A_WORKGROUP = 1024
+_ZEROED_IN_THE_PASS = 256 * KiB  # a clear command would end the pass, which costs more than this does
 
 
 @functools.cache
-def _helper(entry_point: str) -> Kernel:
-    return Kernel(Path(__file__).with_name("helpers.wgsl"), entry_point=entry_point)
-
-
-@functools.lru_cache(maxsize=1024)
-def _zero_launch(index: int) -> Launch:
-    return Launch(_helper("zero"), (index,))
+def _helper(entry_point: str) -> Launch:
+    return launch_of(Kernel(Path(__file__).with_name("helpers.wgsl"), entry_point=entry_point), ())
 
 
 class Encoder:
-    def __init__(self, recorder: Recorder, scratch: Block) -> None:
-        self._recorder = recorder
-        self._scratch = scratch
+    def __init__(
+        self, bindings: Bindings, handles: Mapping[Block, int], values: Block, scratch: Block, alignment: int
+    ) -> None:
+        self._bindings, self._handles, self._values, self._scratch = bindings, handles, values, scratch
+        self._padding = [bytes(-length % alignment) for length in range(alignment)]
+        self._lists = Lists()
+        self._submitted = self._tag = 0
 
-    def encode(self, operations: Sequence[Operation]) -> None:
-        after_kernel = False
+    def encode(self, operations: Sequence[Operation], lists: Lists) -> None:
+        self._lists, self._submitted, after_kernel = lists, 0, False
+        commands, addresses = lists.commands, self._bindings.addresses
         for operation in operations:
-            if isinstance(operation, Run):
-                self._run(operation)
-            elif isinstance(operation, Paint):
-                self._paint(*operation)
-            elif operation.beside:
-                if after_kernel:
-                    # A new pass takes the next kernel's barrier to its start, ahead of this copy.
-                    self._recorder.commands()
-                self._stream(*operation[:5])
-            else:
-                self._move(*operation[:5])
-            after_kernel = isinstance(operation, Run)
-
-    def _run(self, run: Run) -> None:
-        recorder = self._recorder
-        pairs = zip(run.blocks, run.node.accesses)  # noqa: B905 - the keyword would double its cost
-        spans = tuple([(block, access[1], (access[2] - access[1] + 3) & ~3) for block, access in pairs])
-        known, record = recorder.known(spans), recorder.dispatch
-        for dispatch in run.dispatches:
-            if not isinstance(dispatch, int):
-                launch, grid, _ = dispatch
-            elif (size := spans[dispatch][2]) <= _HELPER_SPAN:
-                launch, grid = _zero_launch(dispatch), (-(-size // _BYTES_A_WORKGROUP), 1, 1)
-            else:
-                self._paint(*spans[dispatch], b"\0")
+            if type(operation) is tuple:
+                tag, launch, spans, (x, y, z), values = operation
+                binding = addresses.get((launch, spans)) or self._bindings.make(launch, spans)
+                at = self._add_values(values) if values else 0
+                commands += DISPATCH, tag, binding, x, y, z, at
+                after_kernel = True
                 continue
-            bound = known.get(launch)
-            if bound is None:
-                bound = recorder.bind(launch, spans)
-                known = recorder.known(spans)  # binding may have submitted
-                known[launch] = bound
-            record(bound, grid)
+            assert isinstance(operation, Move | Paint)
+            self._tag = operation.tag
+            if isinstance(operation, Paint):
+                self._paint(operation.target, operation.start, operation.nbytes, operation.pattern)
+                continue
+            if operation.beside and after_kernel:
+                # A new pass takes the next kernel's barrier to its start, ahead of this copy.
+                commands += END_PASS, 0, 0, 0, 0, 0, 0
+            move = self._stream if operation.beside else self._move
+            move(
+                operation.source, operation.source_start, operation.target, operation.start, operation.nbytes
+            )
+            after_kernel = False
+
+    def end(self) -> None:
+        self._submit(len(self._lists.values))
+
+    def _add_values(self, values: Sequence[bytes]) -> int:
+        data, padding = self._lists.values, self._padding
+        start = len(data)
+        for value in values:
+            data += value
+            data += padding[len(value) % len(padding)]
+        if len(data) - self._submitted > PARAMETER_BYTES:
+            self._submit(start)
+        return start - self._submitted
+
+    def _submit(self, end: int) -> None:
+        self._lists.commands += SUBMIT, 0, end - self._submitted, 0, 0, 0, 0
+        self._submitted = end
+
+    def _dispatch(self, helper: str, spans: tuple[Span, ...], workgroups: int, at: int = 0) -> None:
+        launch = _helper(helper)
+        binding = self._bindings.addresses.get((launch, spans)) or self._bindings.make(launch, spans)
+        self._lists.commands += DISPATCH, self._tag, binding, workgroups, 1, 1, at
 
     def _stream(self, source: Block, source_start: int, target: Block, start: int, nbytes: int) -> None:
         lines = 0 if (source_start | start) % _OFFSET_ALIGNMENT else nbytes & ~15
         if lines < nbytes:
             self._move(source, source_start + lines, target, start + lines, nbytes - lines)
         if lines:
-            spans = [(source, source_start, lines), (target, start, lines)]
-            bound = self._recorder.bind(Launch(_helper("stream"), (0, 1)), spans)
-            self._recorder.dispatch(bound, (min(max(lines // (128 * KiB), 8), 64), 1, 1))
+            spans = (source, source_start, source_start + lines), (target, start, start + lines)
+            self._dispatch("stream", spans, min(max(lines // (128 * KiB), 8), 64))
 
     def _move(self, source: Block, source_start: int, target: Block, start: int, nbytes: int) -> None:
-        if source.handle is target.handle:
+        if source is target:
             self._bounce(source, source_start, target, start, nbytes)
         elif not (source_start | start | nbytes) % 4:
             self._copy(source, source_start, target, start, nbytes)
@@ -112,30 +124,47 @@ class Encoder:
 
     def _copy(self, source: Block, source_start: int, target: Block, start: int, nbytes: int) -> None:
         if nbytes:
-            native.copy(self._recorder.commands(), source.handle, source_start, target.handle, start, nbytes)
+            self._lists.commands += (
+                COPY,
+                self._tag,
+                self._handles[source],
+                source_start,
+                self._handles[target],
+                start,
+                nbytes,
+            )
 
     def _paint(self, target: Block, start: int, nbytes: int, pattern: bytes) -> None:
-        recorder = self._recorder
-        if nbytes and pattern == b"\0" and not (start | nbytes) % 4:
-            native.clear(recorder.commands(), target.handle, start, nbytes)
+        lists = self._lists
+        if pattern == b"\0" and not (start | nbytes) % 4:
+            if (
+                not start
+                and nbytes <= _ZEROED_IN_THE_PASS
+                and lists.commands
+                and lists.commands[-7] == DISPATCH
+            ):
+                self._dispatch("zero", ((target, 0, nbytes),), -(-nbytes // _BYTES_A_WORKGROUP))
+            else:
+                lists.commands += CLEAR, self._tag, self._handles[target], start, nbytes, 0, 0
             return
         pattern *= 4 if len(pattern) < KiB else 1  # whole words take the kernel's quick path
-        source = (recorder.parameters, 0, recorder.parameters.size)
         for done in range(0, nbytes, _HELPER_SPAN):
-            recorder.make_room(len(pattern) + 4 * _OFFSET_ALIGNMENT)
-            count = min(nbytes - done, _HELPER_SPAN)
-            self._splice(source, recorder.value(pattern), len(pattern), done, target, start + done, count)
+            if len(lists.values) - self._submitted + len(pattern) + 2 * _OFFSET_ALIGNMENT > PARAMETER_BYTES:
+                self.end()  # the pattern and the kernel's arguments must be in one submission
+            count, at = min(nbytes - done, _HELPER_SPAN), self._add_values([pattern])
+            self._splice(
+                (self._values, 0, PARAMETER_BYTES), at, len(pattern), done, target, start + done, count
+            )
 
     def _splice(
         self, source: Span, at: int, period: int, phase: int, target: Block, start: int, count: int
     ) -> None:
         span, first = _around(target, start, count)
-        arguments = struct.pack("5I", first, count, at, period, phase % period)
-        bound = self._recorder.bind(Launch(_helper("splice"), (0, 1, arguments)), [source, span])
-        self._recorder.dispatch(bound, (-(-(count + 3) // _BYTES_A_WORKGROUP), 1, 1))
+        arguments = self._add_values([struct.pack("5I", first, count, at, period, phase % period)])
+        self._dispatch("splice", (source, span), -(-(count + 3) // _BYTES_A_WORKGROUP), arguments)
 
 
 def _around(block: Block, start: int, nbytes: int) -> tuple[Span, int]:
     """A span that can be bound and holds these bytes, and their offset in it."""
     first = start % _OFFSET_ALIGNMENT
-    return (block, start - first, (first + nbytes + 3) & ~3), first
+    return (block, start - first, start + nbytes), first

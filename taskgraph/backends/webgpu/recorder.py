@@ -1,130 +1,95 @@
-"""Records commands and dispatches, and submits them.
+"""Records and submits a list of commands from Python, as c/commands.c does."""
 
-Uniform values travel with their submission. They are gathered in one array, which `write_buffer`
-puts on the device ahead of the commands, and each dispatch finds its own by a dynamic offset. When
-the array is full, what has been recorded is submitted early.
-"""
-
-from collections import defaultdict, deque
-from collections.abc import Sequence
-from ctypes import c_size_t
+import struct
+from collections.abc import Container, Iterator, Sequence
+from ctypes import c_int64
 from typing import Any
 
-from taskgraph.backends.limits import PARAMETER_BYTES
 from taskgraph.backends.webgpu import native
-from taskgraph.backends.webgpu.native import Handle, dispatch, set_bind_group, set_immediates, set_pipeline
-from taskgraph.backends.webgpu.pipelines import Pipelines, Span
-from taskgraph.engine.messages import Block
-from taskgraph.graph.kernels import Launch
-from taskgraph.graph.nodes import Grid
+from taskgraph.backends.webgpu.lists import CLEAR, COPY, DISPATCH, RESOLVE, STAMP, SUBMIT
 
-Bound = tuple[Handle, list[tuple[int, Handle, c_size_t, Any]], bytes | None]
-"""A pipeline, the arguments of `set_bind_group` for each group, and immediates."""
+
+def rows(words: Sequence[int], width: int) -> Iterator[tuple[int, ...]]:
+    return zip(*[iter(words)] * width, strict=True)
 
 
 class Recorder:
-    def __init__(self, device: Any, pipelines: Pipelines, parameters: Block) -> None:
-        self._device, self._pipelines = device, pipelines
-        self._handle = native.handle(device)
-        self._alignment = max(
-            device.limits[f"min-{s}-buffer-offset-alignment"] for s in ("uniform", "storage")
-        )
-        self.parameters = parameters
-        self._values = bytearray()
-        self._offsets: dict[bytes, int] = {}
-        self._in_transit: deque[tuple[int, int]] = deque()
-        """wgpu stages each `write_buffer` in memory of its own, until that submission ends."""
-        self._encoder: Handle | None = None
-        self._pass: Handle | None = None
-        self._pipeline: Handle | None = None
-        self._bound: Bound | None = None
-        self._known: defaultdict[tuple[Span, ...], dict[Launch, Bound]] = defaultdict(dict)
-        self.keeps_gil = False
+    def __init__(self, device: int, queue: int, values: int) -> None:
+        self.device, self.queue, self._values = device, queue, values
+        self.lost = False
+        self.last_submission = 0
+        self._encoder = self._pass = self._pipeline = self._bound = 0
 
-    def commands(self) -> Handle:
-        """The encoder, outside any pass."""
-        if self._pass is not None:
+    def submit(self, commands: Sequence[int], values: bytes, skipped: Container[int]) -> None:
+        start = 0
+        known: dict[int, Any] = {}
+        for code, tag, a, b, c, d, e in rows(commands, 7):
+            if tag in skipped:
+                continue
+            if code == DISPATCH:
+                self._pass = self._pass or native.begin_pass(self._outside_pass(), None)
+                if a != self._bound:
+                    self._bind(a, known.get(a) or known.setdefault(a, self._read(a)), values, start, e)
+                native.dispatch(self._pass, b, c, d)
+                continue
+            encoder = self._outside_pass()
+            if code == COPY:
+                native.copy(encoder, a, b, c, d, e)
+            elif code == CLEAR:
+                native.clear(encoder, a, b, c)
+            elif code == STAMP:
+                native.write_timestamp(encoder, a, b)
+            elif code == RESOLVE:
+                native.resolve(encoder, a, 0, 2, b, 0)
+            elif code == SUBMIT:
+                self._submit(values[start : start + a], follows_values=start > 0)
+                start += a
+
+    def probe(self) -> None:
+        native.finish(native.create_encoder(self.device))
+
+    def _outside_pass(self) -> int:
+        if self._pass:
             native.end_pass(self._pass)
-            self._pass = self._pipeline = self._bound = None
-        if self._encoder is None:
-            self._encoder = native.create_encoder(self._handle, self.keeps_gil)
+            self._pass = self._pipeline = self._bound = 0
+        self._encoder = self._encoder or native.create_encoder(self.device)
         return self._encoder
 
-    def make_room(self, nbytes: int) -> None:
-        """Make sure that values of this size can be added. Half is used, so that two can be in transit."""
-        if self._values and len(self._values) + nbytes > PARAMETER_BYTES // 2:
-            self.submit()
+    def _read(self, address: int) -> tuple[int, int, int, list[tuple[int, list[int]]]]:
+        """A binding record, whose bind groups are made if this is its first use."""
+        pipeline, immediates_at, immediates_size, count = (c_int64 * 4).from_address(address)
+        groups, address = [], address + 32
+        for _ in range(count):
+            _, layout, entries, offsets = head = (c_int64 * 4).from_address(address)
+            rest = list((c_int64 * (4 * entries + offsets)).from_address(address + 32))
+            head[0] = head[0] or native.create_bind_group(
+                self.device, layout, list(rows(rest[: 4 * entries], 4))
+            )
+            groups.append((head[0], rest[4 * entries :]))
+            address += 32 + 8 * len(rest)
+        return pipeline, immediates_at, immediates_size, groups
 
-    def value(self, data: bytes) -> int:
-        """Its offset in `parameters` during this submission."""
-        offset = self._offsets.get(data)
-        if offset is None:
-            offset = self._offsets[data] = len(self._values)
-            self._values += data
-            self._values += bytes(-len(data) % self._alignment)
-        return offset
+    def _bind(self, address: int, record: Any, values: bytes, start: int, at: int) -> None:
+        pipeline, immediates_at, size, groups = record
+        if pipeline != self._pipeline:
+            native.set_pipeline(self._pass, pipeline)
+        self._pipeline, self._bound = pipeline, 0 if size else address
+        for index, (group, relative) in enumerate(groups):
+            offsets = None
+            if relative:
+                offsets = struct.pack(
+                    f"{len(relative)}I", *[0 if each < 0 else at + each for each in relative]
+                )
+                self._bound = 0
+            native.set_bind_group(self._pass, index, group, len(relative), offsets)
+        if size:
+            native.set_immediates(self._pass, 0, values[start + at + immediates_at :][:size], size)
 
-    def known(self, spans: tuple[Span, ...]) -> dict[Launch, Bound]:
-        """A place to remember what `bind` gave, for as long as that is valid."""
-        return self._known[spans]
-
-    def bind(self, launch: Launch, spans: Sequence[Span]) -> Bound:
-        """Valid until the next submission."""
-        kernel, arguments = launch
-        pipelines = self._pipelines
-        pipeline = pipelines.compiled.get(kernel._key) or pipelines.compile(kernel)
-        groups: list[Any] = []
-        if any(group.uniforms for group in pipeline.groups):
-            self.make_room(sum(len(value) + self._alignment for value in arguments if type(value) is bytes))
-        for index, group in enumerate(pipeline.groups):
-            bound, offsets = [], []
-            for position, binding in group.members:
-                argument = arguments[position]
-                if type(argument) is bytes:
-                    bound.append((self.parameters, 0, (binding.min_size + 3) & ~3))
-                    offsets.append(self.value(argument))
-                    continue
-                assert type(argument) is int
-                if binding.space == "uniform":
-                    bound.append((*spans[argument][:2], (binding.min_size + 3) & ~3))
-                    offsets.append(0)
-                else:
-                    bound.append(spans[argument])
-            handle = pipelines.bind_group(group, bound, self.keeps_gil)
-            groups.append((index, handle, *(native.offsets(offsets) if offsets else native.NO_OFFSETS)))
-        immediates = None if pipeline.immediate is None else arguments[pipeline.immediate]
-        assert immediates is None or isinstance(immediates, bytes)
-        return pipeline.handle, groups, immediates and immediates + bytes(-len(immediates) % 4)
-
-    def dispatch(self, bound: Bound, grid: Grid) -> None:
-        compute_pass = self._pass
-        if bound is not self._bound:
-            if compute_pass is None:
-                compute_pass = self._pass = native.begin_pass(self.commands())
-            pipeline, groups, immediates = self._bound = bound
-            if pipeline is not self._pipeline:
-                self._pipeline = pipeline
-                set_pipeline(compute_pass, pipeline)
-            for index, group, count, offsets in groups:
-                set_bind_group(compute_pass, index, group, count, offsets)
-            if immediates:
-                set_immediates(compute_pass, 0, immediates, c_size_t(len(immediates)))
-        dispatch(compute_pass, *grid)
-
-    def submit(self) -> int:
-        encoder, self._encoder = self.commands(), None
-        values, self._values = self._values, bytearray()
-        self._offsets.clear()
-        self._known.clear()
-        if values:
-            while sum(nbytes for _, nbytes in self._in_transit) + len(values) > PARAMETER_BYTES:
-                native.wait_for(self._device, self._in_transit.popleft()[0])
-            native.write_buffer(self._device.queue, self.parameters.handle, values, self.keeps_gil)
-        index = native.submit(encoder, self._device.queue, self.keeps_gil)
-        if values:
-            self._in_transit.append((index, len(values)))
-        return index
-
-    def completed(self, index: int) -> None:
-        while self._in_transit and self._in_transit[0][0] <= index:
-            self._in_transit.popleft()
+    def _submit(self, values: bytes, follows_values: bool) -> None:
+        commands, self._encoder = native.finish(self._encoder), 0
+        if values and not self.lost:
+            if follows_values:  # wgpu holds those until their submission ends, and has room for one lot
+                native.poll(self.device, self.last_submission)
+            native.write_buffer(self.queue, self._values, values)
+        if not self.lost:
+            self.last_submission = native.submit(self.queue, commands)

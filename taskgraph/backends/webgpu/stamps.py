@@ -4,49 +4,56 @@ Nothing relates the two clocks, but a batch starts after it was submitted and en
 hears of it. The offset is the least that keeps all batches so far within those bounds.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
-import wgpu
 
 from taskgraph.backends.webgpu import native
-from taskgraph.backends.webgpu.recorder import Recorder
+from taskgraph.backends.webgpu.lists import COPY, RESOLVE, STAMP, Lists, StagingRecord
+from taskgraph.host.arrays import Array
+from taskgraph.host.forms import Region
 
-_PAIR = 16
+_PAIR, _READBACKS = 16, 8
 STAMP_BYTES = 256
-"""Room for the resolve buffer, and a readback buffer for each batch in flight."""
+"""Room for the resolve buffer, and for the readback buffers, which batches take in turn."""
 
 
 class Stamps:
-    def __init__(self, device: Any, recorder: Recorder) -> None:
-        self._device, self._recorder = device, recorder
+    def __init__(self, device: Any) -> None:
         self._queries = device.create_query_set(type="timestamp", count=2)
-        self._write_start, self._write_end = (native.timestamp_writer(self._queries, i) for i in range(2))
-        usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
-        self._resolved = device.create_buffer(label="timestamps", size=_PAIR, usage=usage)
-        self._spare: list[Any] = []
+        usages = ["QUERY_RESOLVE|COPY_SRC"] + ["MAP_READ|COPY_DST"] * _READBACKS
+        self._buffers = [
+            device.create_buffer(label="timestamps", size=_PAIR, usage=usage) for usage in usages
+        ]
+        self._readbacks = itertools.cycle(
+            [StagingRecord(native.handle(each), _PAIR) for each in self._buffers[1:]]
+        )
         self._period = native.timestamp_period(device.queue)
         self._first_tick: int | None = None
         self._offset = -np.inf
 
-    def begin(self) -> None:
-        self._write_start(self._recorder.commands())
+    def begin(self, lists: Lists) -> None:
+        lists.commands += STAMP, 0, native.handle(self._queries), 0, 0, 0, 0
 
-    def end(self) -> Any:
-        """Returns the buffer to map once the batch is submitted."""
-        usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
-        readback = self._spare.pop() if self._spare else self._device.create_buffer(size=_PAIR, usage=usage)
-        encoder = self._recorder.commands()
-        self._write_end(encoder)
-        native.resolve_timestamps(encoder, self._queries, 2, self._resolved)
-        native.copy(encoder, self._resolved, 0, readback, 0, _PAIR)
-        return readback
+    def end(self, lists: Lists) -> None:
+        """The first of what the lists keep is the array that will get the two ticks."""
+        queries, resolved, readback = (
+            native.handle(self._queries),
+            native.handle(self._buffers[0]),
+            next(self._readbacks),
+        )
+        lists.commands += STAMP, 0, queries, 1, 0, 0, 0, RESOLVE, 0, queries, resolved, 0, 0, 0
+        lists.commands += COPY, 0, resolved, 0, readback.buffer, 0, _PAIR
+        ticks = np.zeros(2, np.uint64)
+        region = Region(ticks, ticks.dtype, False)
+        lists.staging.append(readback.address)
+        lists.drains += 0, readback.address, 0, region.address, region.form.table_address, 0, _PAIR
+        lists.kept = ticks, region
 
-    def read(self, readback: Any, submitted: float, heard: float) -> tuple[float, float] | None:
+    def read(self, ticks: Array, submitted: float, heard: float) -> tuple[float, float] | None:
         """The start and the end on the host's clock, if the device gave any."""
-        first, last = map(int, native.mapped_bytes(readback, self._recorder.keeps_gil).view(np.uint64))
-        native.unmap(readback, self._recorder.keeps_gil)
-        self._spare.append(readback)
+        first, last = ticks.tolist()
         if not 0 < first <= last:
             return None
         self._first_tick = self._first_tick or first
@@ -55,5 +62,5 @@ class Stamps:
         return max(started + self._offset, submitted), max(ended + self._offset, submitted)
 
     def close(self) -> None:
-        for buffer in (self._resolved, *self._spare):
+        for buffer in self._buffers:
             buffer.destroy()

@@ -1,0 +1,1 @@
+"""What users hold: schedulers, scopes, events, streams, graphs and plans."""

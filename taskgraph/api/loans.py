@@ -1,0 +1,63 @@
+"""Lending a buffer's wgpu object to the caller's own wgpu code."""
+
+from collections.abc import Callable
+from typing import Any
+
+from taskgraph.api.events import Event, UserEvent
+from taskgraph.driver.mail import Ended
+from taskgraph.driver.runner import Runner
+from taskgraph.driver.waits import loans
+
+
+class Loan:
+    """Inside the block the buffer stays where it is, and later nodes that use it wait.
+
+    Submit all work on it, to the device's own queue, before leaving. Do not destroy it.
+    """
+
+    def __init__(
+        self, runner: Runner, new_event: Callable[[], UserEvent], declare: Callable[[UserEvent], Event]
+    ) -> None:
+        """`declare` adds the nodes of a loan that the given event ends, and returns the one that begins it."""
+        self._runner, self._new_event, self._declare = runner, new_event, declare
+        self._end: Ended | None = None
+        self._open: list[None] = []
+        """Not empty while the caller has the buffer."""
+
+    def __enter__(self) -> Any:
+        try:
+            return self._taken(self._begin().result())
+        except BaseException:
+            self.__exit__()
+            raise
+
+    async def __aenter__(self) -> Any:
+        try:
+            return self._taken(await self._begin())
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *details: object) -> None:
+        if self._end is not None:
+            self._runner.post(self._end)  # which does no harm twice
+            self._open.clear()
+            self._end = None
+
+    async def __aexit__(self, *details: object) -> None:
+        self.__exit__()
+
+    def __del__(self) -> None:
+        """Ctrl-C can keep `__exit__` from even starting."""
+        if getattr(self, "_end", None):
+            self.__exit__()
+
+    def _begin(self) -> Event:
+        returned = self._new_event()
+        self._end = Ended(returned._stands_for)
+        return self._declare(returned)
+
+    def _taken(self, buffer: Any) -> Any:
+        loans.set((*filter(None, loans.get()), self._open))
+        self._open.append(None)
+        return buffer

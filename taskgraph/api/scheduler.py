@@ -1,0 +1,169 @@
+"""The scheduler: the outermost scope, with its devices."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+import anyio
+import anyio.to_thread
+from numpy.typing import DTypeLike
+
+from taskgraph.api.scope import Scope
+from taskgraph.backends.protocol import Adapter
+from taskgraph.driver.driver import Driver
+from taskgraph.driver.tracing import Tracing
+from taskgraph.errors import UsageError
+from taskgraph.graph.buffers import Access, Buffer, Storage, access_of, mark_adopted
+from taskgraph.graph.nodes import Free, Loan
+from taskgraph.graph.verbs import Counts
+from taskgraph.host.arrays import layout
+from taskgraph.trace.stats import Memory, Stats
+from taskgraph.units import parse_limit
+
+
+def devices() -> list[Adapter]:
+    """The adapters on this machine, the best first."""
+    from taskgraph.backends.webgpu import adapters  # loads wgpu, which graphs and plans do without
+
+    return adapters.devices()
+
+
+class Scheduler(Scope):
+    """Runs nodes on one device or several. Use it with `with` or `async with`, or call `close()`.
+
+    `device` is part of an adapter's name, an entry of `devices()`, the caller's `wgpu.GPUDevice`, or
+    a list of those; by default the best adapter. `memory_limit` is in bytes or as in "256MiB", for
+    each device, and covers staging and the pool too. With `spill=False`, a program that does not
+    fit gets `MemoryLimitError`. `waves` overlaps transfers with kernels; by default on discrete cards.
+    """
+
+    _runner: Driver
+
+    def __init__(
+        self,
+        device: Any = None,
+        *,
+        memory_limit: int | str | None = None,
+        spill: bool = True,
+        waves: bool | None = None,
+    ) -> None:
+        from taskgraph.backends.webgpu.device import WebGpuDevice
+
+        limit = parse_limit(memory_limit)
+        choices = list(device) if isinstance(device, list | tuple) else [device]
+        if not choices:
+            raise UsageError("the list of devices is empty")
+        self._backends = [WebGpuDevice(index, choice, waves) for index, choice in enumerate(choices)]
+        driver = Driver(self._backends, limit, spill)
+        super().__init__(driver, driver.root)
+        self._adopted: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+        weakref.finalize(self, driver.begin_close).atexit = False
+
+    @property
+    def devices(self) -> Sequence[Adapter]:
+        """Its devices, in the order that `device=` indexes."""
+        return tuple(self._runner.adapters)
+
+    @property
+    def memory_limit(self) -> int | None:
+        """In bytes, for each device."""
+        return self._runner.memory_limit
+
+    def wgpu_device(self, index: int = 0) -> Any:
+        """The `wgpu.GPUDevice` on which lent buffers lie."""
+        self._check_open()
+        if index not in range(len(self._backends)):
+            raise UsageError(
+                f"index={index!r}, but the scheduler's devices are 0 to {len(self._backends) - 1}"
+            )
+        return self._backends[index].share()
+
+    def adopt(self, buffer: Any, shape: Counts, dtype: DTypeLike, *, name: str | None = None) -> Buffer:
+        """Use the caller's `wgpu.GPUBuffer` in place. It is never moved, counted or destroyed.
+
+        Until the result is freed, touch the wgpu buffer only inside `lend`.
+        """
+        self._check_open()
+        dimensions, element = layout(shape, dtype)
+        nbytes = (math.prod(dimensions) * element.itemsize + 3) & ~3
+        home = next(
+            (i for i, each in enumerate(self._backends) if each.check_adoptable(buffer, nbytes)), None
+        )
+        if home is None:
+            raise UsageError("that wgpu buffer was made on a device that this scheduler does not use")
+        previous = self._adopted.get(id(buffer))
+        if previous is not None and not previous.freed:
+            raise UsageError("that wgpu buffer is adopted already: take views of the Buffer that you have")
+        adopted = self.buffer(dimensions, element, name=name, device=home)
+        storage = mark_adopted(adopted, int(buffer.usage))
+        self._runner.tables.adopted[storage], self._adopted[id(buffer)] = buffer, storage
+        if previous is not None:
+            # It is the same memory, so its new uses must follow the old ones.
+            origin, everything = storage.origin, Access(previous, 0, previous.nbytes, False, True)
+            released = self._declare(Free(None, origin, (everything,)), ())
+            self._declare(Loan("adopt", origin, (access_of(adopted, True, True),), begins=False), [released])
+        return adopted
+
+    def trace(self, per_kernel: bool = False) -> Tracing:
+        """`with` or `async with` it to record the nodes declared inside.
+
+        By default the schedule is left alone, and whole submissions are timed. `per_kernel=True`
+        submits and times each kernel by itself, which ends the overlap.
+        """
+        return Tracing(self._runner, per_kernel)
+
+    def stats(self) -> Stats:
+        return self._runner.stats()
+
+    def memory(self) -> Memory:
+        """The live buffers, with their sizes and the lines that declared them."""
+        return self._runner.memory()
+
+    def close(self) -> None:
+        """Finish the work that can finish, drop what waits for an unset event, and release the devices.
+
+        Failures that nobody has seen are logged. To have them raised, wait first, or use `with`.
+        """
+        self._runner.check_may_wait()
+        self._runner.begin_close()
+        try:
+            self._runner.wait_closed()
+        except BaseException:
+            self._runner.begin_close(cancel=True)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            if error is None and not self._runner.unusable:
+                self.wait_sync()
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            if error is not None:
+                self._abort(error)
+            self.close()
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if error is None and not self._runner.unusable:
+                await self.wait()
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            try:
+                if error is not None:
+                    await self._abort_async(error)
+            finally:
+                self._runner.begin_close()
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(self._runner.wait_closed)
+
+    def __repr__(self) -> str:
+        state = "closed, " if self._runner.unusable else ""
+        return f"<Scheduler, {state}on {', '.join(map(str, self.devices))}>"

@@ -1,0 +1,336 @@
+"""Scopes: the verbs, on a running scheduler, with a lifetime of their own."""
+
+import itertools
+import logging
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from types import TracebackType
+from typing import Any, Self
+
+import anyio
+
+from taskgraph.api.events import Awaited, Event, UserEvent
+from taskgraph.api.graphs import Graph
+from taskgraph.api.loans import Loan
+from taskgraph.api.plans import Plan
+from taskgraph.api.streams import Stream
+from taskgraph.driver.loops import running_loop
+from taskgraph.driver.mail import Joining, Snapshot
+from taskgraph.driver.runner import Runner
+from taskgraph.driver.runs import declare_run
+from taskgraph.driver.tickets import ScopeState, lower_download, lower_host, lower_upload
+from taskgraph.driver.waits import block_on, is_settled, settled, unseen, withdraw
+from taskgraph.errors import Cancelled, TaskGraphError, UsageError
+from taskgraph.graph import nodes
+from taskgraph.graph.buffers import Buffer, Storage, access_of, is_view
+from taskgraph.graph.nodes import Download, Host, Join, Node, Signal, Upload
+from taskgraph.graph.origin import INTERNAL, Origin, caller
+from taskgraph.graph.verbs import Verbs
+
+logger = logging.getLogger("taskgraph")
+
+MOST_PENDING = 1_000_000
+
+
+class Scope(Verbs[Event]):
+    """Use it with `with` or `async with`. Leaving waits for its nodes and frees its buffers.
+
+    An error or a cancellation drops the nodes that are not yet submitted, and leaving then waits
+    only for the host copies that are under way.
+    """
+
+    _owner: ScopeState
+
+    def __init__(self, runner: Runner, state: ScopeState, parent: "Scope | None" = None) -> None:
+        self._runner = runner
+        self._owner = state
+        self._parent = parent  # keeps the scheduler open
+        self._refusal = None if parent is None else "a scope is used inside `with gpu.scope() as scope:`"
+        self._count = itertools.count().__next__
+        """Of the tickets that it has declared."""
+        self._unread, self._everything = runner.mailbox.count, runner.engine.flow.root
+        self._release = runner.mailbox.put
+        self._small_need, self._known_launches = runner.checks.small_need, runner.checks.known_launches
+
+    def event(self, *, name: str | None = None) -> UserEvent:
+        """An event that the caller completes, with `set(value)` or `fail(error)`."""
+        self._check_open()
+        event = UserEvent(awaited := Awaited(self._runner, self._owner, Signal(name, caller(), ())), self)
+        self._count()
+        self._count()  # so that leaving always asks the driver, which may have yet to hear of its failure
+        self._runner.put(awaited)
+        return event
+
+    def run(
+        self,
+        graph: Graph | Plan,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        outputs: Mapping[str, Any] | None = None,
+        after: Event | Iterable[Event] | None = None,
+        name: str | None = None,
+    ) -> Event:
+        """Run a graph or a plan. The result maps output names to arrays.
+
+        An input is an array, a parameter's value or a `Buffer`. `outputs` gives arrays or buffers
+        to write to. Arrays are borrowed until the event completes.
+        """
+        self._check_open()
+        inputs, outputs = {} if inputs is None else inputs, {} if outputs is None else outputs
+        for given in (inputs, outputs):
+            for value in given.values() if isinstance(given, dict | Mapping) else ():
+                if type(value) is Buffer:
+                    self._check_usable(access_of(value).storage)
+        if not isinstance(graph, Plan | Graph):
+            raise UsageError(f"run takes a Graph or a Plan, not {type(graph).__name__}")
+        runner, earlier = self._runner, () if after is None else self._events(after)
+        plan = graph._compiled_for(runner.memory_limit)
+        return declare_run(
+            runner, self._owner, plan, inputs, outputs, earlier, (name, caller()), Event, self._count
+        )
+
+    def scope(self) -> "Scope":
+        """A scope inside this one."""
+        self._check_open()
+        return Scope(self._runner, ScopeState(self._owner.family, self._owner), self)
+
+    def map(
+        self,
+        function: Callable[["Scope", Any], Event] | Graph | Plan,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ahead: int | None = None,
+        ordered: bool = True,
+        progress: bool = False,
+    ) -> Stream:
+        """Call `function(scope, item)`, which returns an event, and yield the results, plain or async.
+
+        For a graph or a plan, each item is its inputs. At most `ahead` items are pulled and not yet
+        yielded. `ordered=False` yields results as they finish. `progress=True` shows a bar, with tqdm.
+        """
+        self._check_open()
+        return Stream(self._runner, self.scope, function, items, ahead, ordered, progress)
+
+    def room(self, pending: int = 1024) -> Event:
+        """An event that completes once no more than `pending` nodes are unfinished.
+
+        Wait for it in a loop that could otherwise declare without end.
+        """
+        if not isinstance(pending, int) or pending < 0:
+            raise UsageError(f"pending= is a number of nodes, not {pending!r}")
+        return self._join(Join("room", caller(), (), leaving=pending))
+
+    def lend(self, buffer: Buffer) -> Loan:
+        """`with` or `async with` it for the buffer's `wgpu.GPUBuffer`, once earlier nodes are done."""
+        self._access(buffer, True, True)
+        if is_view(buffer) or not buffer.nbytes:
+            raise UsageError("only a whole buffer that is not empty can be lent")
+        return Loan(
+            self._runner,
+            partial(self.event, name="end of loan"),
+            partial(self._declare_loan, buffer, caller()),
+        )
+
+    async def wait(self) -> None:
+        """Wait for everything declared so far, and raise the failures that nobody has seen."""
+        join = self._join(Join("wait", caller(), ()))
+        try:
+            await settled(join)
+        finally:
+            withdraw(join)
+        self._raise_unseen(join)
+
+    def wait_sync(self, timeout: float | None = None) -> None:
+        """As `wait`, but blocking."""
+        join = self._join(Join("wait", caller(), ()))
+        try:
+            block_on(join, timeout)
+        finally:
+            withdraw(join)
+        self._raise_unseen(join)
+
+    def __enter__(self) -> Self:
+        (self._parent or self)._check_open()
+        if self._parent is not None:
+            if self._owner.closed or self._refusal is None:
+                raise UsageError("a scope can be entered only once")
+            self._refusal = None
+            self._runner.scopes[self._owner] = None
+        return self
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None:
+            try:
+                join = self._leave(cancel=False)
+                if join is not None:
+                    block_on(join)
+            except BaseException as interruption:
+                self._abort(interruption)
+                raise
+            self._raise_unseen(join)
+        else:
+            self._abort(error)
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            try:
+                join = self._leave(cancel=False)
+                if join is not None:
+                    await settled(join)
+            except BaseException as interruption:
+                await self._abort_async(interruption)
+                raise
+            self._raise_unseen(join)
+        else:
+            await self._abort_async(error)
+
+    def _declare(self, node: Node, after: Sequence[Event], payload: Any = None, result: Any = None) -> Event:
+        runner = self._runner
+        if self._refusal or runner.unusable or self._unread() + self._everything.pending >= MOST_PENDING:
+            self._check_open()
+        event = Event(runner, self._owner, node, after, payload, result)
+        self._count()
+        runner.put(event)
+        return event
+
+    def _declare_upload(self, node: Upload, after: Sequence[Event], copy: bool) -> Event:
+        send, source = lower_upload(node)
+        region = send.region
+        if region is None or copy or node.accesses[0][0].nbytes >= self._small_need - 3:
+            self._check_node(node)
+        if region is None or not copy:
+            event = self._declare(send, after, source)
+            if region is not None:
+                # Only now: an earlier node that writes the array has either finished, or will be found pending.
+                region.sample = region.form.sample(source)
+            return event
+        self._runner.put(snapshot := Snapshot(region))
+        event = Event(self._runner, self._owner, send, after, source)
+        snapshot.upload = event, source.copy(order="K")
+        self._count()
+        self._runner.put(snapshot)
+        return event
+
+    def _declare_download(self, node: Download, after: Sequence[Event]) -> Event:
+        if node.accesses[0][0].nbytes >= self._small_need - 3 or (
+            node.target is not None and node.answer is None
+        ):
+            self._check_node(node)
+        fetch, payload, result = lower_download(node)
+        return self._declare(fetch, after, payload, result)
+
+    def _declare_host(self, node: Host, after: Sequence[Event]) -> Event:
+        self._check_node(node)
+        step, function = lower_host(node, running_loop())
+        return self._declare(step, after, function)
+
+    def _declare_loan(self, buffer: Buffer, origin: Origin, returned: Event) -> Event:
+        accesses = (self._access(buffer, True, True),)
+        self._check_node(begin := nodes.Loan(None, origin, accesses, begins=True))
+        end = Event(
+            self._runner,
+            self._owner,
+            nodes.Loan("return", origin, accesses, begins=False),
+            self._events(returned),
+        )
+        begun = Event(self._runner, self._owner, begin)
+        self._count()
+        self._count()
+        self._runner.put([begun, end])  # both or neither
+        return begun
+
+    def _check_node(self, node: Node) -> None:
+        self._check_open()
+        self._runner.checks.node(node)
+
+    def _accept(self, storage: Storage) -> None:
+        if (
+            self._refusal
+            or self._runner.unusable
+            or storage.nbytes > self._small_need
+            or storage.home is not None
+        ):
+            self._check_open()
+            self._runner.checks.buffer(storage)
+        self._owner.storages[storage] = None
+
+    def _check_open(self) -> None:
+        if refusal := self._runner.unusable or self._refusal:
+            raise UsageError(refusal)
+        if self._unread() + self._everything.pending >= MOST_PENDING:
+            raise UsageError(
+                f"{MOST_PENDING:,} nodes are pending. Wait inside the loop, with `await gpu.room()` or "
+                "`gpu.room().result()`, or use map() or wait()"
+            )
+
+    def _join(self, join: Join) -> Event:
+        if self._runner.unusable:
+            raise UsageError(self._runner.unusable)
+        return self._send_join(join)
+
+    def _send_join(self, join: Join) -> Event:
+        event = Event(self._runner, self._owner, join)
+        if not self._runner.stopped:
+            self._runner.put(Joining(event))
+        return event
+
+    def _leave(self, cancel: bool) -> Event | None:
+        """Returns what to wait for, unless all its nodes have succeeded already."""
+        state, runner = self._owner, self._runner
+        all_settled = self._count() == state.settled  # read first: a failure is noted before it is counted
+        idle = all_settled and not (self._refusal or state.has_children or state.has_failed)
+        self._refusal = "this scope has been left" if self._parent else "this scheduler is closed"
+        state.closed = True
+        if self._parent is not None:
+            runner.scopes.pop(state, None)
+        if state.storages and not runner.stopped:
+            runner.put(state)
+        return None if idle else self._send_join(Join("leave", INTERNAL, (), cancels=cancel))
+
+    def _abort(self, error: BaseException | None) -> None:
+        if (join := self._leave(cancel=True)) is not None:
+            self._await_drop(join, error)
+
+    async def _abort_async(self, error: BaseException | None) -> None:
+        if (join := self._leave(cancel=True)) is None:
+            return
+        try:
+            if not isinstance(error, GeneratorExit):
+                await self._drain(join)
+        finally:
+            # asyncio's own cancellation gets past a shield, and no array may be written after this.
+            self._await_drop(join, error)
+
+    def _await_drop(self, join: Event, error: BaseException | None) -> None:
+        if not self._runner.is_needed_here():
+            self._runner.block(join, None)
+        self._report_unseen(join, error)
+
+    async def _drain(self, join: Event) -> None:
+        with anyio.CancelScope(shield=True):
+            await settled(join, checked=False)
+
+    def _raise_unseen(self, join: Event | None) -> None:
+        if join is None:
+            return
+        if not is_settled(join) and self._runner.has_pending(self._owner):
+            raise TaskGraphError(self._runner.unusable)
+        if errors := unseen(join):
+            first, *others = errors
+            for other in others[:20]:
+                first.add_note(f"Also: {other}")
+            if len(others) > 20:
+                first.add_note(f"And {len(others) - 20} more failures.")
+            raise first
+
+    def _report_unseen(self, join: Event, leaving_with: BaseException | None) -> None:
+        """Another exception is on its way out, and may be a cancellation that nobody will look at."""
+        for error in unseen(join):
+            logger.error("a node failed in a scope that was cancelled or left with an error", exc_info=error)
+            if isinstance(leaving_with, Exception) and not isinstance(leaving_with, Cancelled):
+                leaving_with.add_note(f"Also: {error}")

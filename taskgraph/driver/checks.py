@@ -1,0 +1,108 @@
+"""The mistakes that show at the call once the devices are known."""
+
+from collections.abc import Callable, Sequence
+
+from taskgraph.backends.limits import PARAMETER_BYTES, Limits
+from taskgraph.backends.protocol import Backend
+from taskgraph.engine.protocol import Message, Refused
+from taskgraph.errors import UsageError
+from taskgraph.graph.buffers import Input, Output, Storage
+from taskgraph.graph.launches import Launch, Shader
+from taskgraph.graph.nodes import Compute, Copy, Download, Free, Host, Node, Upload
+from taskgraph.plan.compiler import too_large
+from taskgraph.plan.placement import requested_device
+from taskgraph.units import RESERVE, UNLIMITED
+
+_MOST_KNOWN = 4096
+
+
+class Checks:
+    def __init__(
+        self,
+        limits: Sequence[Limits],
+        memory_limit: int | None,
+        backends: Sequence[Backend],
+        send: Callable[[Message], None],
+    ) -> None:
+        self.limits, self._memory_limit, self._backends, self._send = limits, memory_limit, backends, send
+        self._refusals: dict[str, dict[int, UsageError]] = {}
+        self.small_need = min(
+            (memory_limit or UNLIMITED) - RESERVE, *(each.largest_binding for each in limits)
+        )
+        """Buffers of no more bytes than this, together, suit every node and device."""
+        self.known_launches: set[Launch] = set()
+        """Those that every device can run."""
+
+    def buffer(self, storage: Storage) -> None:
+        if storage.home is not None and storage.home >= len(self.limits):
+            raise UsageError(
+                f"device={storage.home}, but the scheduler's devices are 0 to {len(self.limits) - 1}"
+            )
+        for limits in self.limits if storage.home is None else [self.limits[storage.home]]:
+            limits.check_buffer(storage)
+
+    def node(self, node: Node) -> None:
+        if _has_placeholder(node):
+            raise UsageError("a graph's inputs and outputs can be used only in that graph")
+        if type(node) is Compute:
+            self._compute(node)
+        if (
+            type(node) is not Free
+            and self._memory_limit is not None
+            and self._need(node) > self._memory_limit - RESERVE
+        ):
+            raise too_large(node, self._memory_limit)
+
+    def _need(self, node: Node) -> int:
+        sizes = [s.padded for s in {access.storage for access in node.accesses} if not s.adopted]
+        return max(sizes, default=0) if isinstance(node, Copy) and len(self.limits) > 1 else sum(sizes)
+
+    def _compute(self, node: Compute) -> None:
+        launch = node.launch
+        if (refusals := self._refusals.get(launch.key)) is None:
+            refusals = self._try_kernel(launch.shader)
+        candidates = [0] if len(self.limits) == 1 else self._candidates(node)
+        if not (devices := [device for device in candidates if device not in refusals]):
+            error = next(iter(refusals.values()))
+            raise type(error)(*error.args)
+        try:
+            for device in devices:
+                self.limits[device].check_compute(node)
+        except UsageError:
+            written = [access for access in node.accesses if access.writes]
+            if not written or any(access.nbytes for access in written):
+                raise
+            # All that it could write is empty, so running no workgroups gives the same result.
+            node.grid, node.workgroups, node.indirect = (0, 0, 0), 0, False
+        if not refusals and sum(binding.min_size for binding in launch.values) <= PARAMETER_BYTES // 2:
+            if len(self.known_launches) >= _MOST_KNOWN:
+                self.known_launches.clear()
+            self.known_launches.add(launch)
+
+    def _candidates(self, node: Compute) -> list[int]:
+        if len({a.storage.home for a in node.accesses if a.writes and a.storage.adopted}) > 1:
+            raise UsageError(f"{node} writes adopted buffers on different devices, and those cannot move")
+        requested = requested_device(node)
+        return list(range(len(self.limits))) if requested is None else [requested]
+
+    def _try_kernel(self, shader: Shader) -> dict[int, UsageError]:
+        refusals = {}
+        for device, (limits, backend) in enumerate(zip(self.limits, self._backends, strict=True)):
+            try:
+                limits.check_kernel(shader)
+                backend.validate(shader)
+            except UsageError as error:
+                refusals[device] = error.with_traceback(None)
+        if refusals:
+            self._send(Refused(shader.key, frozenset(refusals)))
+        self._refusals[shader.key] = refusals
+        return refusals
+
+
+def _has_placeholder(node: Node) -> bool:
+    if isinstance(node, Compute):
+        return Input in map(type, node.values)
+    if isinstance(node, Host):
+        return any(isinstance(argument, Input | Output) for argument in node.arguments)
+    end = node.source if isinstance(node, Upload) else node.target if isinstance(node, Download) else None
+    return isinstance(end, Input | Output)

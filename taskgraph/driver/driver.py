@@ -1,0 +1,251 @@
+"""Runs the engine on real devices.
+
+Only the driver's own thread ever runs the engine, so Ctrl-C, which reaches only the main thread, cannot
+leave it half way through anything. Each device's executor has threads of its own, which need no GIL.
+"""
+
+import atexit
+import dataclasses
+import logging
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from taskgraph.backends.mailbox import Doorbell, new_doorbell, new_mailbox
+from taskgraph.driver.loops import running_loop
+from taskgraph.driver.mail import Do, Joining, Waiter
+from taskgraph.driver.runner import Runner
+from taskgraph.driver.steps import Steps
+from taskgraph.driver.tables import Calling, Compiling
+from taskgraph.driver.tickets import Ticket
+from taskgraph.driver.waits import borrows
+from taskgraph.driver.workers import Workers, copy_threads, cores
+from taskgraph.engine import protocol as p
+from taskgraph.engine.explain import obstacles
+from taskgraph.errors import UsageError
+from taskgraph.graph.nodes import Join
+from taskgraph.graph.origin import INTERNAL
+from taskgraph.plan.profile import DISCRETE, INTEGRATED, SOFTWARE
+
+logger = logging.getLogger("taskgraph")
+
+_PROFILES = {"discrete": DISCRETE, "integrated": INTEGRATED, "software": SOFTWARE}
+
+# In seconds.
+_SPIN = 3e-4  # how long a thread stays awake for more, where cores are to spare; waking takes a sixth of this
+_TRIM_AFTER = 5.0
+_LONGEST_BLOCK = 0.05  # before a blocked thread looks for Ctrl-C and for a deadlock
+_EXIT_GRACE = 10.0
+
+
+class Driver(Runner):
+    def __init__(self, backends: Sequence[Any], limit: int | None, spill: bool) -> None:
+        profiles = [dataclasses.replace(_PROFILES[b.adapter.kind], waves=b.waves) for b in backends]
+        self._spin = 0.0 if cores() < 4 + len(backends) or any(each.software for each in profiles) else _SPIN
+        mailbox = new_mailbox()
+        for backend in backends:
+            backend.start(mailbox, copy_threads(), self._spin)
+        super().__init__(backends, profiles, limit, spill, mailbox)
+        self._devices = backends
+        self._steps = Steps(self.post, self.send)
+        self._compilers = Workers("compile", 4)
+        self._drained = threading.Event()
+        self._thread = threading.Thread(target=self._drive, name="taskgraph driver", daemon=True)
+        _running.add(self)
+        self._thread.start()
+
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def block(
+        self, ticket: Ticket, timeout: float | None, stands_for: Callable[[], Sequence[Ticket]] | None = None
+    ) -> bool:
+        if ticket._state or self.stopped:
+            return True
+        if self.is_needed_here():
+            raise UsageError(
+                "a finalizer cannot wait for the scheduler here: it runs inside the scheduler's own work"
+            )
+        doorbell, deadline = new_doorbell(), math.inf if timeout is None else time.monotonic() + timeout
+        waiter = Waiter(ticket, doorbell, None, borrows())
+        try:
+            self.mailbox.put(waiter)
+            rung = doorbell.wait(
+                _LONGEST_BLOCK if timeout is None else max(min(timeout, _LONGEST_BLOCK), 0),
+                self._spin,
+                self.mailbox,
+            )
+            while not (ticket._state or self.stopped):
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                if not rung and self._steps.any_on_thread(threading.get_ident()) and running_loop():
+                    self._check_loop_is_free(stands_for() if stands_for else [ticket])
+                rung = doorbell.wait(min(left, _LONGEST_BLOCK), 0.0)
+            return True
+        finally:
+            if not ticket._state:
+                self.mailbox.put(Do(partial(self.tables.waiters.remove, waiter)))
+
+    def may_block(self) -> bool:
+        return not (
+            threading.current_thread().name.startswith("taskgraph")
+            or sys.is_finalizing()
+            or self.is_needed_here()
+        )
+
+    def start(self, job: Calling | Compiling | Ticket) -> None:
+        if isinstance(job, Calling):
+            self._steps.start(job, self.backends)
+        elif isinstance(job, Compiling):
+            self._compilers.submit(partial(self._compile, job))
+        else:
+            self._steps.interrupt(job)
+
+    def begin_close(self, cancel: bool = False) -> None:
+        """Does not wait, so a finalizer may call it."""
+        self.unusable = self.unusable or "this scheduler is closed"
+        if cancel:
+            self.post(Joining(Ticket(self, self.root, Join(None, INTERNAL, (), cancels=True))))
+        self.send(p.Setting("closing", True))
+
+    def wait_closed(self, timeout: float = math.inf) -> None:
+        if self.is_needed_here():
+            return
+        deadline = time.monotonic() + timeout
+        while (
+            self._thread.is_alive() and time.monotonic() < deadline and not self._drained.wait(_LONGEST_BLOCK)
+        ):
+            if self._steps.any_on_thread(threading.get_ident()):
+                self.begin_close(cancel=True)
+        if self._drained.is_set() and not self.engine.held_bytes:
+            self._thread.join()
+
+    def is_needed_here(self) -> bool:
+        """Whether the engine cannot go on while this thread waits. The collector can run a finalizer anywhere."""
+        name = threading.current_thread().name
+        return name in _ENGINE_THREADS or self.lock._is_owned()  # type: ignore[attr-defined]
+
+    def _check_loop_is_free(self, tickets: Sequence[Ticket]) -> None:
+        thread = threading.get_ident()
+        with self.lock:
+            found = [obstacles(self.engine.flow, getattr(ticket, "_id", 0)) for ticket in tickets]
+            stuck = [
+                any(self._steps.needs_thread(self.tables.tickets.get(s.first), thread) for s in each)
+                for each in found
+            ]
+        if stuck and all(stuck):
+            raise UsageError(
+                "this wait blocks the event loop that an async host step needs: use await, not "
+                "result(), wait_sync() or a plain with"
+            )
+
+    def _drive(self) -> None:
+        try:
+            self._serve()
+            self._stop()
+            while self.engine.held_bytes:  # views that transfer functions have kept outlive the scheduler
+                self._drained.set()
+                self.mailbox.wait(math.inf, 0.0)
+                self._wake_everyone()
+            for device in self._devices:
+                device.close()
+        except BaseException:
+            # A fault in the library. Waiters must not hang, and staging that threads may touch must stay.
+            logger.exception("the scheduler has crashed")
+            self.unusable = "this scheduler has crashed; the log has the cause"
+            self._stop()
+        finally:
+            self._drained.set()
+            _running.discard(self)
+
+    def _serve(self) -> None:
+        quiet_after = math.inf
+        doorbells: list[Doorbell] = []
+        while not self.engine.closed:
+            for doorbell in doorbells[1:]:
+                doorbell.ring()
+            reminder = self.tables.reminder
+            if self.mailbox.wait(reminder or quiet_after, self._spin, *doorbells[:1]):
+                quiet_after = _TRIM_AFTER
+            else:
+                self.send(p.Quiet(long=not reminder))
+                self.mailbox.wait(0.0, 0.0)
+                quiet_after = quiet_after if reminder else math.inf
+            doorbells = self.pump()
+        for doorbell in doorbells:
+            doorbell.ring()
+
+    def _compile(self, job: Compiling) -> None:
+        started, error = time.perf_counter(), None
+        try:
+            self.backends[job.device].compile(job.shader)
+        except Exception as raised:
+            error = raised
+        if (recording := self.tables.recording) is not None:
+            self.do(
+                partial(recording.compiled, job.id, job.device, job.shader.name, started, time.perf_counter())
+            )
+        self.send(p.Compiled(job.device, job.shader.key, error))
+
+    def _stop(self) -> None:
+        for device in self._devices:
+            device.stop()
+        for scope in list(self.scopes):
+            for failure, node in list(scope.failures.items()):
+                if not failure.seen:
+                    failure.seen = True
+                    logger.error("a failure was never awaited", exc_info=failure.error(node))
+        self._compilers.stop(wait=True)
+        self._steps.workers.stop(wait=False)
+        self.stopped = True
+        self._wake_everyone()
+
+    def _wake_everyone(self) -> None:
+        """A waiter that is sent after this sees for itself that the driver has stopped."""
+        waiters = self.tables.waiters
+        for mail in self.mailbox.take():
+            if isinstance(mail, Waiter):
+                waiters.add(mail)
+            elif isinstance(mail, Do) and self.engine.closed:
+                with self.lock:
+                    mail.function()
+        for ticket in list(waiters.waiting):
+            waiters.settled(ticket)
+        for doorbell in waiters.wake():
+            doorbell.ring()
+        self.tables.released += self.tables.tickets.values()
+        self.tables.tickets.clear()
+
+
+_ENGINE_THREADS = {f"taskgraph {name}" for name in ("driver", "executor", "copy", "compile")}
+_running: set[Driver] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Daemon threads would otherwise be cut off inside the driver, or while copying to staging."""
+    drivers = list(_running)
+    for driver in drivers:
+        driver.begin_close(cancel=True)
+    for driver in drivers:
+        with suppress(KeyboardInterrupt):
+            driver.wait_closed(_EXIT_GRACE)
+
+
+def _after_fork() -> None:
+    for driver in _running:
+        driver.unusable = "a scheduler cannot be used after a fork: start processes with the 'spawn' method"
+        driver.stopped, driver.lock = True, threading.RLock()
+    _inherited.extend(_running)
+    _running.clear()
+
+
+_inherited: list[Driver] = []  # never released in a forked child, where the driver's calls would hang
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

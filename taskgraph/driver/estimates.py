@@ -1,0 +1,69 @@
+"""Estimates a plan's run, by running it on simulated devices."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from taskgraph.driver.runs import declare_run
+from taskgraph.driver.simulation import Simulation
+from taskgraph.driver.tickets import Ticket
+from taskgraph.driver.tracing import Tracing
+from taskgraph.driver.waits import block_on, outcome
+from taskgraph.errors import UsageError
+from taskgraph.graph.nodes import Compute
+from taskgraph.graph.origin import INTERNAL
+from taskgraph.plan.compiled import Compiled
+from taskgraph.plan.profile import Profile
+from taskgraph.plan.program import BLANK
+from taskgraph.trace.trace import Estimate, Trace
+
+
+def estimate(
+    plan: Compiled, profile: Profile | Sequence[Profile], kernel_times: Trace | Mapping[str, float] | None
+) -> Estimate:
+    profiles = [profile] if isinstance(profile, Profile) else profile
+    if not (isinstance(profiles, Sequence) and profiles and all(isinstance(p, Profile) for p in profiles)):
+        raise UsageError(
+            "estimate takes a Profile, or one for each device. Read a saved one with Profile.load(path)"
+        )
+    if any(isinstance(node, Compute) and node.indirect for node in plan.schedule.order):
+        raise UsageError("a plan with an indirect dispatch cannot be estimated: its size depends on the data")
+    simulation = Simulation(profiles, plan.limit, kernel_time=_kernel_time(plan, kernel_times))
+    inputs = dict.fromkeys(plan.schedule.template.inputs, BLANK)
+
+    def run() -> None:
+        ticket = declare_run(simulation, simulation.root, plan, inputs, {}, (), (None, INTERNAL), Ticket)
+        block_on(ticket)
+        outcome(ticket)
+
+    run()  # as in a measurement, the first run only warms up
+    spilled, began = simulation.stats().spilled_bytes, simulation.now()
+    with Tracing(simulation, per_kernel=False, simulated=True) as timeline:
+        # Binding the run takes the caller about half of the host's time for each transfer.
+        simulation.agenda.time += len(plan.as_planned.for_inputs(inputs).on_host) * profiles[0].node_time / 2
+        run()
+    stats = simulation.stats()
+    return Estimate(
+        simulation.now() - began, stats.peak_device_bytes, stats.spilled_bytes - spilled, timeline
+    )
+
+
+def _kernel_time(plan: Compiled, times: Trace | Mapping[str, float] | None) -> Callable[[Compute], float]:
+    if not (times is None or isinstance(times, Trace | Mapping)):
+        raise UsageError(f"kernel_times is a Trace, or maps names to seconds; got {times!r}")
+    rates = times.seconds_per_workgroup() if isinstance(times, Trace) else {}
+    given = {} if times is None or isinstance(times, Trace) else times
+
+    def seconds(node: Compute) -> float:
+        kernel, workgroups = node.launch.shader, node.workgroups
+        if kernel.name in rates:
+            return rates[kernel.name] * workgroups
+        time = given.get(node.name, given.get(kernel.name, 0.0 if times is None else None))
+        if not (isinstance(time, int | float) and time >= 0):
+            raise UsageError(
+                f"kernel_times has no time in seconds for {node}, nor for its kernel {kernel.name!r}"
+            )
+        return time
+
+    for node in plan.schedule.order:
+        if isinstance(node, Compute):
+            seconds(node)
+    return seconds

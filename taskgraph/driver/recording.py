@@ -1,0 +1,248 @@
+"""Builds a trace by listening to what the engine is told and what it asks for."""
+
+import dataclasses
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from taskgraph.backends.protocol import Report
+from taskgraph.driver.tickets import Ticket
+from taskgraph.engine.batches import Batch, HostCopy, Move, Operation
+from taskgraph.engine.protocol import Declare, Note
+from taskgraph.graph.buffers import Storage
+from taskgraph.graph.history import History
+from taskgraph.graph.nodes import Compute, Free, Join, Node, Run, Send, Signal, Step
+from taskgraph.graph.origin import place
+from taskgraph.plan.compiler import LiveBuffer
+from taskgraph.trace.records import MemorySample, Span, Timing
+from taskgraph.trace.trace import Trace
+
+
+@dataclasses.dataclass(slots=True)
+class _Entry:
+    """What is known so far of a node, or of a transfer that the engine added."""
+
+    id: int
+    node: Node | tuple[str, Storage]
+    queued: float
+    after: list[int]
+    submitted: float = math.inf
+    started: float = math.inf
+    ended: float = -math.inf
+    timing: Timing = "host"
+    device: int = 0
+    short_since: float | None = None
+    settled: float | None = None
+    error: str | None = None
+
+
+class Recording:
+    """Listening only appends. Most spans are worked out in `finish`, after the traced work."""
+
+    def __init__(self, trace: Trace, clock: Callable[[], float], simulated: bool = False) -> None:
+        self.trace = trace
+        self._clock, self._zero, self._simulated = clock, clock(), simulated
+        self.queued: dict[Ticket | None, float] = {}
+        """When each was declared, as noted by the declaring thread."""
+        self.unsettled = 0
+        self.is_over = False
+        self.on_settled: Callable[[], object] | None = None
+        self._ids = itertools.count()
+        self._entries: dict[int, _Entry] = {}
+        self._batches: dict[Batch, tuple[Report, list[Operation], list[HostCopy], list[HostCopy]]] = {}
+        self._changes: list[tuple[float, int, int, Storage | None, bool, Batch | None]] = []
+        """Of memory: time, device, bytes held, a buffer, whether that came or went, and with which batch."""
+
+    def begin(self, device: int, held: int, resident: Iterable[Storage]) -> None:
+        self._changes += [(0.0, device, held, storage, True, None) for storage in (None, *resident)]
+
+    def declared(self, declared: Declare, tickets: Mapping[int, Ticket]) -> None:
+        now = self._clock()
+        last = self.queued.get(tickets.get(declared.first + len(declared.nodes) - 1), now)
+        for id, node in enumerate(declared.nodes, declared.first):
+            if not isinstance(node, Run | Join | Signal):
+                ticket = tickets.get(id)
+                after = [each for each in declared.after.get(id, ()) if isinstance(each, int)]
+                after += [each._id for each in ticket._after] if ticket else []
+                queued = self.queued.pop(ticket, last) if ticket else last
+                self._entries[id] = _Entry(next(self._ids), node, queued - self._zero, after)
+                self.unsettled += 1
+
+    def settled(self, ids: range, error: str | None) -> None:
+        now = self._now()
+        for entry in map(self._entries.get, ids):
+            if entry is not None and entry.settled is None:
+                entry.settled, entry.error = now, error
+                self.unsettled -= 1
+        if not self.unsettled and self.on_settled is not None:
+            self.on_settled()
+
+    def note(self, what: Note, details: Sequence[Any]) -> None:
+        now = self._now()
+        if what in ("hold", "release"):
+            storage, batch, held = details
+            self._changes.append((now, batch.device, held, storage, what == "hold", batch))
+        elif what in ("spill", "restore", "move"):
+            tag, storage, device, cause = details
+            if cause in self._entries:
+                self._entries[tag] = _Entry(
+                    next(self._ids), (what, storage), now, [], device=device, settled=now
+                )
+        elif (entry := self._entries.get(details[0])) is None:
+            return
+        elif what == "follows":
+            entry.after += details[1]
+        elif what == "short" and entry.short_since is None:
+            entry.short_since = now
+        elif what == "fed" and entry.short_since is not None:
+            if now > entry.short_since:
+                self._span(
+                    "wait for memory", "memory_wait", entry.short_since, now, details[1], serves=(entry.id,)
+                )
+            entry.short_since = None
+
+    def completed(self, report: Report, held: int) -> None:
+        batch = report.batch
+        self._batches[batch] = report, batch.operations, batch.fills, batch.drains
+        self._changes.append((self._now(), batch.device, held, None, True, None))
+
+    def compiled(self, id: int, device: int, name: str, started: float, ended: float) -> None:
+        if id in self._entries:
+            times = started - self._zero, ended - self._zero
+            self._span(f"compile {name}", "compile", *times, device, serves=(self._entries[id].id,))
+
+    def called(self, id: int, started: float, ended: float) -> None:
+        if (entry := self._entries.get(id)) is None or isinstance(node := entry.node, tuple):
+            return
+        times = started - self._zero, ended - self._zero
+        if isinstance(node, Step):
+            entry.submitted, (entry.started, entry.ended) = times[0], times
+            return
+        details: dict[str, Any] = {
+            "nbytes": node.accesses[0].nbytes,
+            "direction": "upload" if type(node) is Send else "download",
+        }
+        self._span("transfer function", "host_copy", *times, entry.device, serves=(entry.id,), **details)
+
+    def finish(self) -> None:
+        numbers = itertools.count(1)
+        for parts in self._batches.values():
+            self._add_batch(numbers, *parts)
+        histories: defaultdict[Storage, History[int]] = defaultdict(History)
+        for entry in self._entries.values():
+            after = {self._entries[each].id for each in entry.after if each in self._entries}
+            for access in () if isinstance(entry.node, tuple) else entry.node.accesses:
+                after.update(histories[access.storage].add(entry.id, access))
+            if entry.settled is not None:
+                self.trace.spans.append(
+                    self._node_span(entry, entry.settled, tuple(sorted(after - {entry.id})))
+                )
+        self._add_memory()
+        self.trace.spans.sort(key=lambda span: (span.started, span.id))
+
+    def _now(self) -> float:
+        return self._clock() - self._zero
+
+    def _add_batch(
+        self, numbers: Iterator[int], report: Report, operations: list[Operation], *copies: list[HostCopy]
+    ) -> None:
+        device, zero = report.batch.device, self._zero
+        tags = [each[0] if isinstance(each, tuple) else each.tag for each in operations]
+        entries = [self._entries[tag] for tag in dict.fromkeys(tags) if tag in self._entries]
+        if not entries:
+            return
+        submitted, started, ended = report.submitted - zero, report.started - zero, report.ended - zero
+        for entry in entries:
+            exact = len(operations) == 1 and entry.started == math.inf
+            entry.timing = "watched" if not report.stamped else "device" if exact else "submission"
+            entry.submitted, entry.started = min(entry.submitted, submitted), min(entry.started, started)
+            entry.ended, entry.device = max(entry.ended, ended), device
+        moves = [operation for operation in operations if isinstance(operation, Move)]
+        span = Span(
+            next(self._ids),
+            f"submission {next(numbers)}",
+            "submission",
+            *(submitted, submitted, started, ended),
+            "estimated" if self._simulated else "device" if report.stamped else "watched",
+            device,
+            serves=tuple(entry.id for entry in entries),
+            uploaded=sum(move.nbytes for move in moves if move.source.use == "upload"),
+            downloaded=sum(move.nbytes for move in moves if move.target.use == "download"),
+            overlapped=sum(move.nbytes for move in moves if move.beside),
+        )
+        self.trace.spans.append(span)
+        sides = (
+            ("array to staging", "upload", report.filling),
+            ("staging to array", "download", report.draining),
+        )
+        for rows, (name, direction, (began, done)) in zip(copies, sides, strict=True):
+            if not report.lost and (
+                serves := tuple({self._entries[r[0]].id: 0 for r in rows if r[0] in self._entries})
+            ):
+                details = {"serves": serves, "nbytes": sum(row[5] for row in rows), "direction": direction}
+                self._span(name, "host_copy", began - zero, done - zero, device, **details)
+
+    def _add_memory(self) -> None:
+        """The engine works ahead of the device, so a change is shown when its batch ran."""
+        alive: dict[tuple[Storage, int], None] = {}
+        buffers: defaultdict[int, int] = defaultdict(int)
+        latest: defaultdict[int, tuple[float, int, int]] = defaultdict(lambda: (0.0, -1, -1))
+        peak = 0
+        for time, device, held, storage, came, batch in self._changes:
+            if batch in self._batches:
+                report = self._batches[batch][0]
+                time = (report.started if came else report.ended) - self._zero
+                time = max(time, 0.0)
+            if storage is not None and came:
+                alive[storage, device], buffers[device] = None, buffers[device] + storage.padded
+            elif storage is not None and alive.pop((storage, device), True) is None:
+                buffers[device] -= storage.padded
+                self._span(f"release {storage.label}", "release", time, time, device, nbytes=storage.nbytes)
+            if latest[device][1:] != (held, buffers[device]):
+                latest[device] = max(time, latest[device][0]), held, buffers[device]
+                self.trace.memory.append(MemorySample(latest[device][0], device, held, buffers[device]))
+            # Listing them takes time, so a peak counts as new only if it is clearly higher.
+            if (total := sum(buffers.values())) > peak * 1.01:
+                peak, largest = total, sorted(alive, key=lambda pair: -pair[0].nbytes)
+                self.trace.peak_buffers = tuple(LiveBuffer.of(each, (where,)) for each, where in largest)
+
+    def _span(self, name: str, kind: str, started: float, ended: float, device: int, **details: Any) -> None:
+        timing: Timing = "estimated" if self._simulated else "host"
+        self.trace.spans.append(
+            Span(next(self._ids), name, kind, started, started, started, ended, timing, device, **details)
+        )
+
+    def _node_span(self, entry: _Entry, settled: float, after: tuple[int, ...]) -> Span:
+        node = entry.node
+        details: dict[str, Any] = {}
+        if isinstance(node, tuple):
+            kind, storage = node
+            name, origin, details["nbytes"] = f"{kind} {storage.label}", storage.origin, storage.padded
+        else:
+            kind, name, origin = node.kind, node.name, node.origin
+            if isinstance(node, Compute):
+                shader, count = node.launch.shader, node.workgroups
+                invocations = math.prod(shader.interface.workgroup_size) * count
+                details = {"kernel": shader.name, "workgroups": count}
+                details["private_bytes"] = shader.interface.private_bytes * invocations
+                details["workgroup_bytes"] = shader.interface.workgroup_bytes * count
+            elif node.accesses:
+                details["nbytes"] = (
+                    node.accesses[0].storage.nbytes if type(node) is Free else node.accesses[0].nbytes
+                )
+        if entry.started == math.inf:
+            entry.submitted = entry.started = entry.ended = settled
+        return Span(
+            entry.id,
+            name,
+            kind,
+            *(min(entry.queued, entry.submitted), entry.submitted, entry.started, entry.ended),
+            "estimated" if self._simulated else entry.timing,
+            None if isinstance(node, Step) else entry.device,
+            after=after,
+            declared_at=place(origin),
+            error=entry.error,
+            **details,
+        )

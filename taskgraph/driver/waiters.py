@@ -1,0 +1,55 @@
+"""Who waits for which ticket. Only the driver's thread touches this."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from taskgraph.driver.loops import Loop
+from taskgraph.driver.mail import Waiter
+from taskgraph.driver.tickets import Ticket
+
+
+class Waiters:
+    def __init__(self) -> None:
+        self.waiting: dict[Ticket, dict[Waiter, None]] = {}
+        self.borrowers = 0
+        self._due: list[Waiter] = []
+
+    def add(self, waiter: Waiter) -> None:
+        if waiter.ticket._state:
+            self._due.append(waiter)
+        else:
+            self.waiting.setdefault(waiter.ticket, {})[waiter] = None
+            self.borrowers += waiter.borrows
+
+    def remove(self, waiter: Waiter) -> None:
+        if (waiters := self.waiting.get(waiter.ticket, {})).pop(waiter, True) is None:
+            self.borrowers -= waiter.borrows
+            if not waiters:
+                del self.waiting[waiter.ticket]
+
+    def settled(self, ticket: Ticket) -> None:
+        for waiter in self.waiting.pop(ticket, ()):
+            self.borrowers -= waiter.borrows
+            self._due.append(waiter)
+
+    def wake(self) -> list[Any]:
+        """Returns the doorbells to ring."""
+        doorbells = []
+        by_loop: defaultdict[Loop, list[Callable[[], object]]] = defaultdict(list)
+        for waiter in self._due:  # which a function may add to
+            if waiter.loop is not None:
+                by_loop[waiter.loop].append(waiter.wake)
+            elif callable(waiter.wake):
+                waiter.wake()
+            else:
+                doorbells.append(waiter.wake)
+        self._due.clear()
+        for loop, wakes in by_loop.items():
+            loop.call_soon(_call_all, wakes)  # once for all, since each wake-up of a loop is a system call
+        return doorbells
+
+
+def _call_all(functions: list[Callable[[], object]]) -> None:
+    for function in functions:
+        function()

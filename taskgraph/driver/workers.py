@@ -1,0 +1,55 @@
+"""Threads that start when there is work for them.
+
+They are daemons, unlike those of `ThreadPoolExecutor`, so a step that never returns cannot keep
+the interpreter from exiting.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def copy_threads() -> int:
+    """One thread moves a few GB/s. Two cores are left for the caller and the driver, if there are many."""
+    return min(cores(), max(cores() - 2, 4), 16)
+
+
+class Workers:
+    def __init__(self, name: str, most: int) -> None:
+        self._name = name
+        self._most = most
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._unfinished: list[None] = []  # a counter whose updates are atomic
+        self._start_thread()
+
+    def submit(self, job: Callable[[], object]) -> None:
+        """The job must not raise. If no more threads can be started, it waits for one of those that there are."""
+        self._unfinished.append(None)
+        self._jobs.put(job)
+        if len(self._threads) < min(len(self._unfinished), self._most):
+            with suppress(RuntimeError):
+                self._start_thread()
+
+    def stop(self, wait: bool) -> None:
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads if wait else ():
+            thread.join()
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._work, name=f"taskgraph {self._name}", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            job()
+            del job  # it holds the user's arrays
+            self._unfinished.pop()

@@ -1,0 +1,247 @@
+"""Cuts newly declared nodes into segments, and finds the edges of each.
+
+A node stands alone if it may have to wait for more than the issue of earlier segments: for a user event,
+a function, a compile, the end of another node, or a node that itself stands alone. So independent nodes
+still pass it. With several devices, only kernels share a segment.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from taskgraph.engine.devices import Device
+from taskgraph.engine.failures import Failure
+from taskgraph.engine.flow import Flow
+from taskgraph.engine.hazards import Hazards
+from taskgraph.engine.issuing import Issuer
+from taskgraph.engine.memory.admission import Admission, Delay
+from taskgraph.engine.memory.contents import Contents
+from taskgraph.engine.protocol import Declare, Outside
+from taskgraph.engine.segments import Segment
+from taskgraph.engine.turns import Turns
+from taskgraph.graph.nodes import (
+    Compute,
+    Copy,
+    Fetch,
+    Fill,
+    Free,
+    Join,
+    Node,
+    Run,
+    Send,
+    Signal,
+    Step,
+    Transfer,
+)
+from taskgraph.host.forms import Region
+from taskgraph.host.pending import Conflicts
+from taskgraph.units import MiB
+
+# Others that use a segment's buffers wait for all of it, so it must not be long.
+_MOST_NODES, _MOST_BYTES = 256, 256 * MiB
+_ON_THE_QUEUE = (Send, Compute, Copy, Fill)
+_NEEDS_ONLY_THE_QUEUE = (Compute, Copy, Fill, Fetch)
+_ON_THE_HOST = (Step, Signal, Join, Run)
+
+
+class Forming:
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        flow: Flow,
+        hazards: Hazards,
+        admission: Admission,
+        contents: Contents,
+        issuer: Issuer,
+        turns: Turns,
+        outside: Outside,
+    ) -> None:
+        self._flow, self._hazards, self._admission, self._contents = flow, hazards, admission, contents
+        self._issuer, self._turns, self._outside = issuer, turns, outside
+        self._several = len(devices) > 1
+        self._compiled = devices[0].compiled
+
+    def declare(self, declared: Declare, awaited: Sequence[int] = ()) -> None:
+        """`awaited` are nodes that the first of them must see settled."""
+        flow, users, after, several = self._flow, self._hazards.users, declared.after, self._several
+        scope, stop, run = flow.scope(declared.owner), declared.first + len(declared.nodes), None
+        if type(declared.nodes[-1]) is Run:
+            run = Segment(scope, declared, stop - 1)
+            run.nodes_left = len(declared.nodes) - 1
+            run.blockers = 1
+        segment: Segment | None = None
+        nbytes, meets_others = 0, False
+        node: Any
+        for id, node in enumerate(declared.nodes, declared.first):
+            kind, conflicts, on_host, meets = type(node), None, False, False
+            if kind is Compute:
+                alone = node.launch.key not in self._compiled and not several
+            elif (kind is Send or kind is Fetch) and node.region is not None:
+                alone, on_host = several, not node.private
+                nbytes += node.region.form.nbytes
+                if on_host and (found := flow.host.add(id, node.region, kind is Send, kind is Fetch))[0]:
+                    conflicts = found
+                    alone = alone or not all(self._is_read_first(declared, each, node) for each in found[0])
+            elif kind is Free:
+                alone = several or node.accesses[0][0] in self._contents.late_uses
+            else:
+                alone = several or (kind is not Copy and kind is not Fill)
+            has_edges = conflicts is not None
+            for earlier in after[id] if id in after else ():
+                if type(earlier) is int and segment is not None and earlier >= segment.first:
+                    alone = alone or not self._queue_suffices(declared.nodes[earlier - declared.first], node)
+                else:
+                    alone, has_edges = alone or self._is_awaited(earlier, node), True
+            for access in node.accesses if users else ():
+                if (others := users.get(access[0])) is not None:
+                    alone, meets = bool(alone or others.alone_writing or (access[4] and others.alone)), True
+
+            if alone and segment is not None:
+                self._close(segment, id, meets_others)
+                segment = None
+            if segment is None:
+                segment, meets_others = run if run and kind is Run else Segment(scope, declared, id), False
+                if run is not None and segment is not run:
+                    segment.run = run
+            meets_others |= meets
+            if on_host:
+                segment.uses_host = True
+            if alone or has_edges or several:
+                segment.alone = alone
+                self._add_edges(segment, id, node, conflicts)
+                for earlier in awaited:
+                    flow.depend(earlier, segment, id)
+            if alone or id - segment.first >= _MOST_NODES or nbytes >= _MOST_BYTES:
+                self._close(segment, id + 1, meets_others or (alone and bool(users)))
+                segment, nbytes = None, 0
+        if segment is not None:
+            self._close(segment, stop, meets_others)
+
+    def order_on_result(self, id: int, region: Region) -> None:
+        """A result has turned out to be an array. The steps that get it may change it, so they take turns."""
+        for segment, later in list(self._flow.dependents.get(id, ())):
+            if isinstance(node := segment.node(later), Step) and id in node.passed and not segment.failures:
+                self._order_on_host(segment, later, self._flow.host.add(later, region, True, True))
+
+    def _queue_suffices(self, earlier: Node, node: Node) -> bool:
+        """Whether an `after=` edge is kept by the order of batches, with no wait on the host."""
+        if type(node) is Free:
+            on_device = earlier.accesses and not _has_function(earlier)
+            return bool(on_device) and not self._several
+        if type(earlier) not in _ON_THE_QUEUE or type(node) not in _NEEDS_ONLY_THE_QUEUE:
+            return False
+        if not self._several:
+            return True
+        # The data's own moves carry the order from one device to the next.
+        written = {access.storage for access in earlier.accesses if access.writes}
+        return any(access.reads and access.storage in written for access in node.accesses)
+
+    def _is_awaited(self, earlier: int | Failure, node: Node) -> bool:
+        """Whether a node that was declared after one of another segment must stand alone."""
+        if not isinstance(earlier, int):
+            return True
+        other = self._flow.unfinished.get(earlier)
+        if other is None:
+            return False
+        return (other.alone and not other.issued) or not self._queue_suffices(other.node(earlier), node)
+
+    def _is_read_first(self, declared: Declare, earlier: int, node: Node) -> bool:
+        """Whether it is an upload from the array that this node downloads to, which batches do in turn."""
+        if (other := self._flow.unfinished.get(earlier)) is not None:
+            if other.scope.owner is not declared.owner or (other.alone and not other.issued):
+                return False
+            return type(other.node(earlier)) is Send and type(node) is Fetch
+        return earlier >= declared.first and type(declared.nodes[earlier - declared.first]) is Send
+
+    def _add_edges(self, segment: Segment, id: int, node: Node, conflicts: Conflicts | None) -> None:
+        flow, scope, late_uses = self._flow, segment.scope, self._contents.late_uses
+        for earlier in segment.declared.after.get(id, ()):
+            if not isinstance(earlier, int) or earlier < segment.first:
+                other = flow.unfinished.get(earlier) if isinstance(earlier, int) else None
+                weak = other and isinstance(earlier, int) and self._queue_suffices(other.node(earlier), node)
+                flow.depend(earlier, segment, id, until_done=not weak)
+                segment.in_order |= bool(weak)
+        if conflicts is not None:
+            self._order_on_host(segment, id, conflicts)
+        if isinstance(node, Step | Run):
+            segment.uses_host = True
+            for region in node.regions if isinstance(node, Step) else node.borrowed:
+                found = flow.host.add(id, region, True, isinstance(node, Step))
+                self._order_on_host(segment, id, found if isinstance(node, Step) else ((), ()))
+        elif isinstance(node, Join):
+            flow.add_join(segment, node.leaving, node.cancels)
+        elif isinstance(node, Free):
+            for earlier in late_uses.get(node.accesses[0].storage, ()):
+                flow.watch(earlier, segment)
+        if _has_function(node):
+            if (previous := flow.unfinished.get(scope.last_function)) is not None:
+                # An upload's function has returned by the time that the upload is issued.
+                if type(previous.node(previous.first)) is Send:
+                    flow.follow(previous, segment)
+                else:
+                    flow.watch(previous.first, segment)
+            scope.last_function = id
+        if type(node) is not Free and (self._several or (type(node) is Fetch and _has_function(node))):
+            for access in node.accesses:
+                uses = late_uses.setdefault(access.storage, deque())
+                while uses and uses[0] < segment.first and uses[0] not in flow.unfinished:
+                    uses.popleft()
+                uses.append(id)
+
+    def _order_on_host(self, segment: Segment, id: int, conflicts: Conflicts) -> None:
+        flow, node = self._flow, segment.node(id)
+        earlier, writers = ([each for each in found if each < segment.first] for found in conflicts)
+        for each in earlier:
+            if each not in flow.unfinished:
+                continue
+            if self._several or not self._is_read_first(segment.declared, each, node):
+                flow.watch(each, segment)
+            else:
+                flow.follow(flow.unfinished[each], segment)
+        for each in writers:
+            flow.depend(each, segment, id)
+            segment.awaits_writer = True
+        if segment.declared.tracing:
+            self._outside.note("follows", id, conflicts[0])
+
+    def _close(self, segment: Segment, stop: int, meets_others: bool) -> None:
+        """Issue it now if nothing stands in its way. Only one that has to wait needs edges for its buffers."""
+        flow, kind = self._flow, type(segment.node(segment.first))
+        flow.add(segment, stop, counts=kind is not Join and kind is not Signal)
+        if (
+            segment.blockers
+            or flow.doomed
+            or meets_others
+            or self._several
+            or segment.scope.oldest
+            or kind in _ON_THE_HOST
+        ):
+            segment.blockers += kind is not Run
+            if kind not in _ON_THE_HOST:
+                self._wait(segment)
+            flow.spread()
+            if kind is not Signal:
+                flow.unblock(segment)
+        else:
+            segment.move("unblock")
+            if (delay := self._turns.try_now(segment)) is not None:
+                self._wait(segment)
+                if delay is not Delay.PARKED:
+                    self._turns.offer(segment)
+        if not segment.issued:
+            # What it does not use itself need not wait for it.
+            releases = segment.declared.releases
+            for id in range(segment.next, stop) if releases else ():
+                if id in releases:
+                    self._issuer.abandon(
+                        [each for each in releases[id] if not self._hazards.uses(segment, each)]
+                    )
+
+    def _wait(self, segment: Segment) -> None:
+        users, contents = self._hazards.users, self._contents
+        self._admission.add(segment, lambda storage: storage in users or contents.is_resident(storage))
+        self._hazards.add(segment)
+
+
+def _has_function(node: Node) -> bool:
+    return isinstance(node, Transfer) and node.region is None

@@ -1,0 +1,86 @@
+"""The uses of buffers by segments that are not yet issued, and the edges between those."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from taskgraph.engine.flow import Flow
+from taskgraph.engine.segments import Segment
+from taskgraph.graph.buffers import Access, Storage
+from taskgraph.graph.history import History
+
+
+class Users:
+    """The waiting segments that use one buffer."""
+
+    __slots__ = ("alone", "alone_writing", "history", "segments")
+
+    def __init__(self, history: History[Segment]) -> None:
+        self.history = history
+        self.segments: OrderedDict[Segment, None] = OrderedDict()
+        self.alone = self.alone_writing = 0
+        """The accesses by nodes that stand alone, and may therefore wait for long."""
+
+
+class Hazards:
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self.users: dict[Storage, Users] = {}
+
+    def add(self, segment: Segment) -> None:
+        """A node alone is compared by its rows. A longer segment counts as using whole buffers."""
+        if segment.alone:
+            segment.accesses = segment.node(segment.first).accesses
+        else:
+            accesses = [access for node in segment.nodes(segment.next) for access in node.accesses]
+            written = {access[0] for access in accesses if access[4]}
+            storages = dict.fromkeys([access[0] for access in accesses])
+            segment.accesses = [Access(each, 0, each.nbytes, True, each in written) for each in storages]
+        for access in segment.accesses:
+            if (users := self.users.get(access[0])) is None:
+                users = self.users[access[0]] = Users(History(self._join))
+            users.segments[segment] = None
+            users.alone += segment.alone
+            users.alone_writing += segment.alone and access[4]
+            for earlier in users.history.add(segment, access):
+                self._flow.follow(earlier, segment)
+
+    def remove(self, segment: Segment) -> list[Storage]:
+        """Returns the buffers that nothing waits to use now."""
+        unused = []
+        for access in segment.accesses or ():
+            if (users := self.users.get(access[0])) is None:
+                continue
+            users.segments.pop(segment, None)
+            if users.segments:
+                users.history.remove(segment, access)
+                users.alone -= segment.alone
+                users.alone_writing -= segment.alone and access[4]
+            else:
+                del self.users[access[0]]
+                unused.append(access[0])
+        segment.accesses = segment.positions = None
+        return unused
+
+    def uses(self, segment: Segment, storage: Storage) -> bool:
+        return storage in self.users and segment in self.users[storage].segments
+
+    def upcoming(self, storage: Storage) -> Iterator[tuple[Segment, int]]:
+        """The nodes that wait to use a buffer, as declared."""
+        for segment in self.users[storage].segments if storage in self.users else ():
+            if segment.positions is None:
+                segment.positions = {}
+                for id, node in enumerate(segment.nodes(segment.next), segment.next):
+                    for used in {access.storage for access in node.accesses}:
+                        segment.positions.setdefault(used, []).append(id)
+            ids = segment.positions.get(storage, [])
+            for index in range(bisect_left(ids, segment.next), len(ids)):
+                yield segment, ids[index]
+
+    def _join(self, segments: list[Segment]) -> Segment:
+        """A segment without nodes, which counts as issued once these are."""
+        joint = Segment(segments[0].scope, segments[0].declared, segments[0].first)
+        for earlier in segments:
+            self._flow.follow(earlier, joint)
+        joint.issued = not joint.blockers
+        return joint

@@ -1,0 +1,252 @@
+"""Gathers operations into batches, and posts those in order.
+
+A batch has three sections: uploads, work and downloads. Kernels of many small requests then share one
+pass. A transfer goes among the work instead where its block is in use there.
+
+A device has one queue, yet a copy overlaps a kernel that comes after it in the same pass. In a *wave*,
+a long kernel hides the download that the batch before it made ready, and the upload for the batch after it.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from taskgraph.engine.batches import Batch, Block, Move, Operation, Span, Use
+from taskgraph.engine.memory.ledger import Ledger
+from taskgraph.engine.protocol import Outside
+from taskgraph.engine.segments import Segment
+from taskgraph.engine.staging import Staging
+from taskgraph.engine.tuning import Tuning
+from taskgraph.engine.weave import weave
+from taskgraph.graph.buffers import Access
+from taskgraph.host.forms import Region
+from taskgraph.units import KiB
+
+_SMALL_TRANSFER = 128 * KiB
+_BINDING_ALIGNMENT = 256
+
+Part = tuple[int, Segment, int, int]
+"""A number that counts parts as they are issued, and some nodes of a segment: the first id, and the end."""
+
+
+@dataclass(slots=True)
+class Slot:
+    """A staging block, and how much of it a batch has used."""
+
+    block: Block
+    end: int = 0
+
+
+class Draft(Batch):
+    """A batch, with what the engine needs to lay it out and to know what its end brings about."""
+
+    up: Slot | None = None
+    early_up: Slot | None = None
+    down: Slot | None = None
+    kernels = transferred = 0
+    kernel_seconds = long_seconds = copy_seconds = host_seconds = 0.0
+    """As expected: of all kernels, of those that can hide a copy, of the rest on the device, of host copies."""
+
+    def __init__(self, device: int, express: bool, number: int) -> None:
+        super().__init__(device, express, number)
+        self.uploads: list[Operation] = []
+        self.work: list[Operation] = []
+        self.downloads: list[Move] = []
+        self.movable: list[Move] = []
+        """Transfers that can run at any point of the batch."""
+        self.long_kernels: list[int] = []
+        self.workgroups: dict[str, int] = {}
+        self.parts: list[Part] = []
+        self.spent: list[Block] = []
+        """Staging that goes back to the pool when it is posted."""
+        self.parked: list[Segment] = []
+
+
+class Line:
+    """One device's ordinary batches, or its express ones."""
+
+    def __init__(
+        self, ledger: Ledger, staging: Staging, tuning: Tuning, outside: Outside, express: bool
+    ) -> None:
+        self._ledger, self._staging, self._tuning, self._outside = ledger, staging, tuning, outside
+        self.express, self._waves = express, tuning.profile.waves and not express
+        self.batch = Draft(ledger.device, express, 1)
+        self.previous: Draft | None = None
+        """Closed, but held back so that an upload can still join it."""
+        self.posted: deque[Draft] = deque()
+        self.seconds = 0.0
+        """Expected for the batches that are closed and not finished."""
+        self.spans: dict[tuple[Access, ...], tuple[Span, ...]] = {}
+        """The buffers that kernels of the open batch have bound, so that a loop looks them up once."""
+        self.traced = False
+        self._last_used = {"upload": 0, "download": 0}
+
+    @property
+    def is_busy(self) -> bool:
+        batch = self.batch
+        return bool(
+            self.posted or self.previous or batch.parts or batch.staging or batch.work or batch.uploads
+        )
+
+    def use(self, block: Block, writes: bool) -> None:
+        batch = block.batch = self.batch
+        if self.express:
+            batch.follows = max(batch.follows, block.used if writes else block.written)
+        elif writes:
+            block.used = block.written = batch.number
+        else:
+            block.used = batch.number
+        if writes and block.downloading is batch:
+            block.downloading = None
+            batch.uploads += batch.movable
+            batch.work += batch.downloads
+            batch.movable, batch.downloads = [], []
+
+    def write(self, block: Block, operation: Operation) -> None:
+        """Add an operation that only writes, as early as it can go."""
+        section = self.batch.work if block.batch is self.batch else self.batch.uploads
+        self.use(block, True)
+        section.append(operation)
+
+    def upload(
+        self, tag: int, region: Region, block: Block, start: int, nbytes: int, check: bool = False
+    ) -> None:
+        done, batch = 0, self.batch
+        while done < nbytes:
+            skew, left = (start + done) % 4, nbytes - done  # staged as it lies within the buffer's words
+            previous = self.previous
+            if early := previous and self._early_slot(previous, block, left + skew):
+                batch, slot = previous, early
+            else:
+                if self.batch.up and _is_full(self.batch.up, left + skew):
+                    self._close_full("upload")
+                batch = self.batch
+                slot = batch.up = batch.up or self._slot(batch, "upload", left + skew)
+            at, count = _cut(slot, skew, left)
+            batch.fills.append((tag, slot.block, at, region, done, count))
+            move = Move(tag, slot.block, at, block, start + done, count)
+            if early:
+                block.batch, block.used, block.written = batch, batch.number, batch.number
+                batch.traced |= self.traced
+                batch.movable.append(move)
+            else:
+                self.write(block, move)
+            done += count
+            self.batch.host_seconds += count / self._tuning.profile.upload_rate
+        if check:
+            batch.checks.append((tag, region))
+
+    def download(self, tag: int, region: Region, block: Block, start: int, nbytes: int) -> None:
+        if self._waves and self.batch.long_kernels and self._hides(self.batch, nbytes):
+            self.close()
+        done = 0
+        while done < nbytes:
+            skew, left = (start + done) % 4, nbytes - done
+            if self.batch.down and _is_full(self.batch.down, left + skew):
+                self._close_full("download")
+            batch = self.batch
+            slot = batch.down = batch.down or self._slot(batch, "download", left + skew)
+            at, count = _cut(slot, skew, left)
+            batch.drains.append((tag, slot.block, at, region, done, count))
+            self.read_out(tag, block, start + done, count, slot.block, at)
+            done += count
+
+    def read_out(self, tag: int, block: Block, start: int, nbytes: int, staging: Block, at: int) -> None:
+        batch, skew = self.batch, start % 4  # reading whole words does no harm
+        movable = block.batch is not batch and nbytes > _SMALL_TRANSFER
+        move = Move(tag, block, start - skew, staging, at - skew, (nbytes + skew + 3) & ~3)
+        (batch.movable if movable else batch.downloads).append(move)
+        self.use(block, False)
+        block.downloading = batch
+        batch.copy_seconds += nbytes / self._tuning.profile.download_rate
+        self.spans.clear()
+
+    def add_staging(self, batch: Draft, block: Block) -> None:
+        batch.staging.append(block)
+        block.batch = batch
+        if not self.express:
+            block.used = batch.number
+
+    def close(self) -> None:
+        batch = self.batch
+        if not (batch.work or batch.staging or batch.parts or batch.uploads):
+            return
+        self._post_previous()
+        self._last_used = {
+            "upload": batch.up.end if batch.up else 0,
+            "download": batch.down.end if batch.down else 0,
+        }
+        self.seconds += batch.kernel_seconds + batch.copy_seconds + batch.host_seconds
+        self.previous, self.batch = batch, Draft(batch.device, self.express, batch.number + 1)
+        self.batch.traced = self.traced
+        self.spans.clear()
+        if not (self._waves and batch.long_kernels and self.posted):
+            self._post_previous()
+
+    def flush(self) -> None:
+        self.close()
+        self._post_previous()
+
+    def finish(self) -> Draft:
+        batch = self.posted.popleft()
+        expected = batch.kernel_seconds + batch.copy_seconds + batch.host_seconds
+        self.seconds = self.seconds - expected if self.posted or self.previous else 0.0
+        if not self.express:
+            self._ledger.finished = batch.number
+        return batch
+
+    def _close_full(self, use: Use) -> None:
+        slot = self.batch.up if use == "upload" else self.batch.down
+        self.close()
+        self._last_used[use] = slot.block.size + 1 if slot else 0
+
+    def _slot(self, batch: Draft, use: Use, nbytes: int) -> Slot:
+        slot = Slot(self._staging.take(use, max(nbytes, self._last_used[use])))
+        self.add_staging(batch, slot.block)
+        batch.spent.append(slot.block)
+        return slot
+
+    def _hides(self, batch: Draft, nbytes: int) -> bool:
+        seconds = min(nbytes, self._tuning.piece) / self._tuning.profile.download_rate
+        return nbytes > _SMALL_TRANSFER and batch.long_seconds > seconds / 4
+
+    def _early_slot(self, previous: Draft, block: Block, nbytes: int) -> Slot | None:
+        """Where to stage an upload that can run beside the kernels of the batch before."""
+        if block.used >= previous.number or not self._hides(previous, nbytes):
+            return None
+        if previous.early_up is None and (early := self._staging.find("upload", nbytes)):
+            self.add_staging(previous, early)
+            previous.spent.append(early)
+            previous.early_up = Slot(early)
+        return None if previous.early_up is None or _is_full(previous.early_up, nbytes) else previous.early_up
+
+    def _post_previous(self) -> None:
+        batch, self.previous = self.previous, None
+        if batch is None:
+            return
+        if batch.movable and self._waves and self._hides(batch, max(move.nbytes for move in batch.movable)):
+            batch.operations = [
+                *batch.uploads,
+                *weave(batch.work, batch.long_kernels, batch.movable),
+                *batch.downloads,
+            ]
+        else:
+            batch.operations = [*batch.uploads, *batch.work, *batch.movable, *batch.downloads]
+        self._ledger.posted += 1
+        for block in batch.spent:
+            self._staging.release(block)
+        self.posted.append(batch)
+        self._outside.submit(batch)
+
+
+def _is_full(slot: Slot, nbytes: int) -> bool:
+    """A transfer that would fit in an empty block is not cut in two."""
+    room = slot.block.size - slot.end - (_BINDING_ALIGNMENT if nbytes > _SMALL_TRANSFER else 0)
+    return slot.end > 0 and nbytes > room and (nbytes <= slot.block.size or room < _SMALL_TRANSFER)
+
+
+def _cut(slot: Slot, skew: int, nbytes: int) -> tuple[int, int]:
+    """Take room for as much as fits. Returns where, and how much."""
+    at = slot.end + skew + (-slot.end % _BINDING_ALIGNMENT if nbytes > _SMALL_TRANSFER else 0)
+    count = min(nbytes, slot.block.size - at)
+    slot.end = (at + count + 7) & ~7
+    return at, count

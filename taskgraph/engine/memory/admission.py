@@ -1,0 +1,129 @@
+"""Whose turn it is to get memory.
+
+Within a scope, segments get it in the order written. One may pass an earlier one that is delayed, if it
+leaves room for all that those still need. A scope starts only beside what the started ones still need,
+first come first served. These rules are lifted when nothing else can move.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from enum import Enum
+
+from taskgraph.engine.memory.ledger import Ledger
+from taskgraph.engine.segments import Scope, Segment
+from taskgraph.engine.states import BLOCKED
+from taskgraph.graph.buffers import Storage
+from taskgraph.graph.nodes import Free
+
+BUFFER_SHARE = 0.7
+"""Of a device's capacity. The rest is for staging, unless the program itself needs it."""
+_MOST_BUFFERS_AHEAD = 128
+
+
+class Delay(Enum):
+    """Why a segment is not issued to its end."""
+
+    TURN = "it waits for its scope's next turn"
+    PARKED = "it waits for a batch, a compile or a function"
+    SHORT = "its scope has started, and is short of memory"
+    NEW = "its scope may not start yet"
+    PASSING = "it would take what an earlier segment of its scope needs"
+
+    __hash__ = object.__hash__
+
+
+class Admission:
+    def __init__(self, ledgers: Sequence[Ledger], root: Scope, look_ahead: int) -> None:
+        self._ledgers, self._root, self._look_ahead = ledgers, root, look_ahead
+        self.queues: dict[Delay, OrderedDict[Scope, None]] = {
+            delay: OrderedDict() for delay in (Delay.SHORT, Delay.NEW, Delay.PASSING, Delay.TURN)
+        }
+        """The scopes with ready segments, by what delays the first of those."""
+        self._short, self._new = self.queues[Delay.SHORT], self.queues[Delay.NEW]
+        self.promised = 0
+        """What the started scopes still need."""
+
+    def add(self, segment: Segment, is_counted: Callable[[Storage], bool]) -> None:
+        """The segment has to wait. Follow the bytes that it holds, as if its calls ran one at a time."""
+        scope, releases = segment.scope, segment.declared.releases
+        if scope.newest is None:
+            scope.oldest = segment
+            scope.base = sum(ledger.live for ledger in self._ledgers) * (scope.own == self._root.pending)
+        else:
+            scope.newest.later, segment.earlier = segment, scope.newest
+        scope.newest = segment
+        level, peak, known = scope.level, scope.peak, set()
+        for id, node in enumerate(segment.nodes(segment.next), segment.next):
+            gone = [node.accesses[0].storage] if type(node) is Free else []
+            for access in () if gone else node.accesses:
+                if (storage := access[0]) not in known:
+                    known.add(storage)
+                    level += 0 if storage.adopted or is_counted(storage) else storage.padded
+                    peak = max(peak, level)
+            for storage in (*gone, *releases.get(id, ())) if gone or id in releases else ():
+                level -= (
+                    storage.padded if not storage.adopted and (storage in known or is_counted(storage)) else 0
+                )
+        segment.growth, scope.level, scope.peak = level - scope.level, level, peak
+        self._promise(scope)
+
+    def remove(self, segment: Segment) -> None:
+        """It has been issued."""
+        scope, earlier, later = segment.scope, segment.earlier, segment.later
+        if later is None:
+            scope.newest = earlier
+        else:
+            later.earlier = earlier
+        if earlier is None:
+            scope.oldest = later
+            scope.issued_level += segment.growth
+            scope.ahead -= segment.passed_by
+        else:
+            # Small buffers count as larger ones, so that they too are not all allocated at once.
+            weight = max(segment.growth, self._look_ahead // _MOST_BUFFERS_AHEAD) if segment.growth > 0 else 0
+            earlier.later = later
+            earlier.growth += segment.growth
+            earlier.passed_by += segment.passed_by + weight
+            scope.ahead += weight
+        segment.earlier = segment.later = None
+        if scope.oldest is None:
+            scope.level = scope.peak = scope.issued_level = 0
+        self._promise(scope)
+
+    def may_take(self, segment: Segment, ledger: Ledger, need: int, forced: bool) -> Delay | None:
+        scope = segment.scope
+        if segment.accesses is None:
+            # It is tried as it is declared, when nothing is known of what follows.
+            roomy = ledger.live + need + self.promised <= ledger.capacity * BUFFER_SHARE
+            if not roomy or self._short or self._new:
+                return Delay.TURN
+            scope.started = True
+            return None
+        spare = sum(each.capacity - each.live for each in self._ledgers)
+        still_needs = scope.peak - scope.issued_level
+        if not (forced or scope.started):
+            crowded = self.promised and self.promised + still_needs > spare and scope.peak <= self._capacity()
+            if crowded or self._short or next(iter(self._new), scope) is not scope:
+                return Delay.NEW
+        if segment.earlier is not None and scope.oldest is not None and not forced:
+            too_far = scope.ahead >= self._look_ahead and scope.oldest.state is not BLOCKED
+            if too_far or still_needs + need > spare:
+                return Delay.PASSING
+        scope.started = True
+        self._promise(scope)
+        others_may_free = scope.own < self._root.pending and scope.peak <= self._capacity()
+        return (
+            Delay.SHORT if ledger.live + need > ledger.capacity and others_may_free and not forced else None
+        )
+
+    def must_spill(self, scope: Scope) -> bool:
+        return scope.base + scope.peak > self._capacity()
+
+    def _capacity(self) -> int:
+        return sum(ledger.capacity + ledger.borrowed for ledger in self._ledgers)
+
+    def _promise(self, scope: Scope) -> None:
+        # A scope that cannot fit anyway will spill, and must not keep the others from starting.
+        promised = scope.peak - scope.issued_level if scope.started and scope.peak <= self._capacity() else 0
+        self.promised += promised - scope.promised
+        scope.promised = promised

@@ -1,0 +1,142 @@
+"""What each buffer holds, and where: on which devices, on the host, or nowhere, and so zeros.
+
+Nodes are issued in a valid order, so this can reason as if they ran one at a time.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from taskgraph.engine.batches import Block, Paint
+from taskgraph.engine.devices import Device
+from taskgraph.engine.failures import Failure
+from taskgraph.engine.lines import Draft
+from taskgraph.engine.protocol import Note, Outside
+from taskgraph.graph.buffers import Access, Storage
+from taskgraph.graph.ranges import Ranges
+from taskgraph.host.forms import Region
+
+Faults = dict[Storage, Ranges[Failure | None]]
+"""The bytes that a failed node should have written."""
+
+
+@dataclass(slots=True)
+class Backup:
+    """A buffer's content on the host, valid once `batch` has finished."""
+
+    region: Region
+    batch: Draft | None = None
+    device: int = 0
+    spilled: bool = False
+    """Whether it has been counted as such."""
+
+
+class Contents:
+    def __init__(self, devices: Sequence[Device], outside: Outside) -> None:
+        self._devices, self._outside = devices, outside
+        self.backups: dict[Storage, Backup] = {}
+        self.faults: Faults = {}
+        self.lent: set[Storage] = set()
+        self.pinned: set[Storage] = set()
+        """Being filled by a transfer function, or by another device. Like lent ones, they must not move."""
+        self.abandoned: set[Storage] = set()
+        """To be dropped after their last use."""
+        self.late_uses: dict[Storage, deque[int]] = {}
+        """The nodes whose end a free must wait for, since the order of one device's batches does not."""
+        self.tracing = False
+        self._tags = itertools.count(-1, -1)
+
+    def holders(self, storage: Storage) -> list[Device]:
+        return [device for device in self._devices if storage in device.resident]
+
+    def is_resident(self, storage: Storage) -> bool:
+        return any(storage in device.resident for device in self._devices)
+
+    def hold(self, storage: Storage, device: Device, block: Block, cause: int, replaced: bool) -> None:
+        """Give the buffer a block, with its content unless that is about to be replaced."""
+        device.resident[storage] = block
+        device.ledger.live += block.size
+        if not replaced:
+            backup, line = self.backups.get(storage), device.line
+            nbytes = 0 if backup is None else backup.region.form.nbytes
+            if backup is not None:
+                what: Note = "restore" if backup.spilled or backup.device == device.index else "move"
+                line.upload(self._tag(what, storage, device, cause), backup.region, block, 0, nbytes)
+            if nbytes < block.size:
+                line.write(block, Paint(0, block, nbytes, block.size - nbytes, b"\0"))
+        if self.tracing:
+            self._outside.note("hold", storage, device.line.batch, device.ledger.held)
+
+    def adopt(self, storage: Storage) -> None:
+        assert storage.home is not None
+        device = self._devices[storage.home]
+        if storage not in device.resident:
+            block = device.resident[storage] = Block(device.index, "buffer", storage.padded)
+            self._outside.adopt(block, storage)
+
+    def save(self, storage: Storage, device: Device, what: Note, cause: int) -> Backup | None:
+        """Download it to the host. Returns None if the host has no room."""
+        if (region := self._outside.host_memory(storage.padded)) is None:
+            return None
+        tag = self._tag(what, storage, device, cause)
+        device.line.download(tag, region, device.resident[storage], 0, storage.padded)
+        backup = self.backups[storage] = Backup(region, device.line.batch, device.index)
+        return backup
+
+    def written(self, storage: Storage, device: Device) -> None:
+        """Every other copy is out of date."""
+        self.backups.pop(storage, None)
+        for other in self._devices:
+            if other is not device and storage in other.resident:
+                self.remove(storage, other)
+
+    def remove(self, storage: Storage, device: Device) -> None:
+        block = device.resident.pop(storage)
+        device.line.spans.clear()
+        if storage.adopted and storage.home == device.index:
+            device.disowned.append(block)
+            return
+        device.ledger.live -= block.size
+        device.ledger.release(block)
+        if self.tracing:
+            self._outside.note("release", storage, device.line.batch, device.ledger.held)
+
+    def drop(self, storage: Storage) -> None:
+        """Nothing will use it again."""
+        for device in self._devices:
+            if storage in device.resident:
+                self.remove(storage, device)
+        if self.backups or self.faults or self.late_uses:
+            self.late_uses.pop(storage, None)
+            self.backups.pop(storage, None)
+            self.faults.pop(storage, None)
+
+    def _tag(self, what: Note, storage: Storage, device: Device, cause: int) -> int:
+        tag = next(self._tags)
+        if self.tracing:
+            self._outside.note(what, tag, storage, device.index, cause)
+        return tag
+
+
+def fault_in(faults: Faults, accesses: Sequence[Access]) -> Failure | None:
+    """The failure that spoiled something that these accesses read."""
+    for storage, start, stop, reads, _ in accesses:
+        if (
+            reads
+            and storage in faults
+            and (found := next(filter(None, faults[storage].overlapping(start, stop)), None))
+        ):
+            return found
+    return None
+
+
+def mark(faults: Faults, accesses: Sequence[Access], fault: Failure | None) -> None:
+    """Spoil what these accesses write, or heal it."""
+    for storage, start, stop, _, writes in accesses:
+        if not writes or (fault is None and storage not in faults):
+            continue
+        if fault is None and stop - start == storage.nbytes:
+            del faults[storage]
+        else:
+            faults.setdefault(storage, Ranges(None)).set(start, stop, fault)

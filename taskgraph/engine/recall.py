@@ -1,0 +1,68 @@
+"""Fails nodes that have been issued: for a cancellation, a changed source, or a lost device.
+
+The executors pause meanwhile. What depends on a node that is not submitted is not submitted either, so it
+can be found and skipped too. Blocks stay where they were put, since skipping work harms no later use.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from taskgraph.engine.devices import Device
+from taskgraph.engine.failures import Failure
+from taskgraph.engine.flow import Flow
+from taskgraph.engine.lines import Draft
+from taskgraph.engine.memory.contents import Contents, Faults, fault_in, mark
+from taskgraph.engine.protocol import Outside
+from taskgraph.engine.segments import Segment
+from taskgraph.graph.nodes import Compute, Fetch, Free, Node, Send
+from taskgraph.graph.ranges import Ranges
+
+Verdict = Callable[[Segment, int, int, bool], Failure | None]
+"""Why a node fails, if it does, given its segment, its id, its device, and whether it is submitted."""
+
+
+def recall(
+    devices: Sequence[Device], flow: Flow, contents: Contents, outside: Outside, verdict: Verdict
+) -> None:
+    submitted = [outside.pause(device.index) for device in devices]
+    for device in devices:
+        device.line.flush()
+    skipped: dict[int, Failure] = {}
+    spoiled: Faults = {}
+    for batch, segment, id, node in _issued_nodes(devices):
+        failure = None
+        if type(node) is not Free and id not in segment.failures:
+            failure = verdict(
+                segment, id, batch.device, batch.number <= submitted[batch.device][batch.express]
+            )
+            if failure is None and skipped:
+                after = (
+                    skipped.get(each) for each in segment.declared.after.get(id, ()) if isinstance(each, int)
+                )
+                cause = next(filter(None, after), None) or fault_in(spoiled, node.accesses)
+                failure = cause and segment.scope.inherit(cause, id)
+        if failure is not None:
+            skipped[id] = failure
+            flow.fail(segment, id, failure)
+            batch.kernels -= type(node) is Compute
+            if isinstance(node, Send) or (isinstance(node, Fetch) and node.counted and node.region):
+                batch.transferred -= node.accesses[0].nbytes
+        if skipped:
+            mark(spoiled, node.accesses, failure and failure.as_fault(node, segment.scope.owner))
+    for storage, ranges in spoiled.items():
+        if storage in contents.backups or contents.is_resident(storage):
+            for start, stop, fault in ranges.pieces():
+                if fault is not None:
+                    contents.faults.setdefault(storage, Ranges(None)).set(start, stop, fault)
+    for device in devices:
+        outside.resume(device.index, list(skipped))
+
+
+def _issued_nodes(devices: Sequence[Device]) -> Iterator[tuple[Draft, Segment, int, Node]]:
+    batches = [
+        batch for device in devices for line in (device.ordinary, device.express) for batch in line.posted
+    ]
+    for (_, segment, start, stop), batch in sorted(
+        (part, batch) for batch in batches for part in batch.parts
+    ):
+        for id in range(start, stop):
+            yield batch, segment, id, segment.node(id)

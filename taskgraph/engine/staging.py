@@ -1,0 +1,78 @@
+"""Finds the mapped blocks through which transfers pass.
+
+Staging takes only memory that no buffer has. When there is none, each direction still has its reserve
+block, so a transfer can always go on. A batch may be given a block that earlier ones still use: the
+executor lets them take turns.
+"""
+
+from taskgraph.engine.batches import Block, Use
+from taskgraph.engine.memory.ledger import Ledger
+from taskgraph.engine.tuning import Tuning
+from taskgraph.units import KiB, MiB
+
+RESERVE_BLOCK = 48 * KiB
+_SMALLEST, _SMALL = 64 * KiB, MiB
+
+
+class Staging:
+    def __init__(self, ledger: Ledger, tuning: Tuning) -> None:
+        self._ledger, self._tuning = ledger, tuning
+        self.reserve = {use: ledger.allocate(use, RESERVE_BLOCK) for use in ("upload", "download")}
+
+    def take(self, use: Use, wanted: int) -> Block:
+        """A block for a batch that is likely to move `wanted` bytes."""
+        reserve = self.reserve[use]
+        assert reserve is not None
+        if wanted <= RESERVE_BLOCK and self._ledger.is_unused(reserve):
+            return reserve
+        return self.find(use, wanted) or reserve
+
+    def release(self, block: Block) -> None:
+        if block.size != RESERVE_BLOCK:
+            self._ledger.release(block)
+
+    def is_worth_waiting(self, use: Use, wanted: int) -> bool:
+        """Whether only blocks that are still in use stand between a long transfer and proper staging."""
+        if wanted < _SMALL or self._size(wanted) < _SMALLEST or self._ledger.bytes[use] > RESERVE_BLOCK:
+            return False
+        if (block := self.find(use, wanted)) is not None:
+            self.release(block)
+        return block is None
+
+    def borrow(self, use: Use, nbytes: int) -> Block | None:
+        """A block for a transfer function, which may hold it for ever. So they get only a part of the room."""
+        ledger, size = self._ledger, max(1 << (nbytes - 1).bit_length(), _SMALLEST)
+        spare = ledger.capacity - ledger.live
+        if size > min(self._tuning.piece, spare // 3, self._tuning.ring - ledger.borrowed):
+            return None
+        block = self._get(use, size)
+        ledger.borrowed += size if block else 0
+        return block
+
+    def give_back(self, block: Block) -> None:
+        self._ledger.borrowed -= block.size
+        self._ledger.release(block)
+
+    def _size(self, wanted: int) -> int:
+        spare = max(self._ledger.capacity - self._ledger.live, 4) // 4
+        return min(_SMALL if wanted <= _SMALL else spare, 1 << spare.bit_length() - 1, self._tuning.piece)
+
+    def find(self, use: Use, wanted: int) -> Block | None:
+        """A block of the right size if one can be had, else one of any size that the pool has."""
+        size = self._size(wanted)
+        if size >= _SMALLEST and (block := self._get(use, size)):
+            return block
+        sizes = [_SMALLEST << shift for shift in range((self._tuning.piece // _SMALLEST).bit_length())]
+        pooled = [size for size in sizes if (use, size) in self._ledger.pool]
+        return self._ledger.reuse(use, pooled[-1]) if pooled else None
+
+    def _get(self, use: Use, size: int) -> Block | None:
+        ledger = self._ledger
+        alike = ledger.pool.get((use, size), ())
+        if not (alike and ledger.is_unused(alike[0])):
+            few = len(alike) < 2
+            if few or (len(alike) + 1) * size <= min(self._tuning.ring, 16 * size):
+                optional = not few or ledger.bytes[use] > self._tuning.ring
+                if block := ledger.allocate(use, size, optional):
+                    return block
+        return ledger.reuse(use, size) if (use, size) in ledger.pool else None

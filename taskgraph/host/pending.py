@@ -1,0 +1,117 @@
+"""The pending reads and writes of host memory, quick for the usual case.
+
+Most transfers use a solid run of bytes that is apart from all others, or the very same as another's.
+Those are kept in a sorted list. Anything else goes to `HostOrder`, along with the runs that it meets.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from taskgraph.host.forms import Region
+from taskgraph.host.regions import HostOrder
+
+Conflicts = tuple[Sequence[int], Sequence[int]]
+"""The nodes to wait for, and those of them that wrote what is read."""
+
+_NONE: Conflicts = (), ()
+_SPARE_RUNS = 4096  # unused ones are kept, since a loop is likely to come back to them
+
+
+class _Run:
+    __slots__ = ("end", "readers", "writer")
+
+    def __init__(self, end: int) -> None:
+        self.end = end
+        self.writer: tuple[int, Region] | None = None
+        self.readers: dict[int, Region] = {}
+
+
+class PendingAccesses:
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._runs: dict[int, _Run] = {}
+        self._used: dict[int, list[_Run]] = {}
+        self._others: HostOrder[int] = HostOrder()
+        self._low = self._high = 0
+        """Bounds of all the others."""
+
+    def __len__(self) -> int:
+        return len(self._used)
+
+    def add(self, node: int, region: Region, reads: bool, writes: bool) -> Conflicts:
+        form, start = region.form, region.address
+        if not form.nbytes:
+            return _NONE
+        end = start + form.high
+        run = self._runs.get(start)
+        if not form.solid or (start < self._high and self._low < end):
+            return self._add_other(node, region, reads, writes)
+        if (run is None or run.end != end) and (run := self._open(start, end)) is None:
+            return self._add_other(node, region, reads, writes)
+        self._used.setdefault(node, []).append(run)
+        writers = [run.writer[0]] if run.writer and run.writer[0] != node else ()
+        if not writes:
+            run.readers[node] = region
+            return writers, writers
+        run.writer = node, region
+        if not run.readers:
+            return writers, writers if reads else ()
+        readers, run.readers = run.readers, {}
+        readers.pop(node, None)
+        return [*writers, *readers], writers if reads else ()
+
+    def is_written(self, region: Region) -> bool:
+        """Whether a pending node writes any of it."""
+        _, writers = self.add(0, region, True, False)
+        self.remove(0)
+        return bool(writers)
+
+    def remove(self, node: int) -> None:
+        for run in self._used.pop(node, ()):
+            if run.writer and run.writer[0] == node:
+                run.writer = None
+            run.readers.pop(node, None)
+        if self._high:
+            self._others.remove(node)
+            if not self._others:
+                self._low = self._high = 0
+
+    def _open(self, start: int, end: int) -> _Run | None:
+        """A new run, unless it would overlap one that is in use."""
+        if len(self._starts) > 2 * len(self._used) + _SPARE_RUNS:
+            self._runs = {start: run for start, run in self._runs.items() if run.writer or run.readers}
+            self._starts = sorted(self._runs)
+        starts, index = self._starts, bisect_left(self._starts, start)
+        if (index and self._runs[starts[index - 1]].end > start) or (
+            index < len(starts) and starts[index] < end
+        ):
+            if self._move_to_others(start, end):
+                return None
+            index = bisect_left(starts, start)
+        starts.insert(index, start)
+        run = self._runs[start] = _Run(end)
+        return run
+
+    def _move_to_others(self, start: int, end: int) -> bool:
+        """Take the runs that overlap these bounds off the list. Returns whether any was in use."""
+        starts, moved = self._starts, False
+        first = bisect_left(starts, start)
+        first -= bool(first) and self._runs[starts[first - 1]].end > start
+        overlapping = slice(first, bisect_left(starts, end))
+        for run in map(self._runs.pop, starts[overlapping]):
+            users = [(*run.writer, True)] if run.writer else []
+            for node, region, writes in [*users, *((*reader, False) for reader in run.readers.items())]:
+                self._register(node, region, not writes, writes)
+                moved = True
+        del starts[overlapping]
+        return moved
+
+    def _add_other(self, node: int, region: Region, reads: bool, writes: bool) -> Conflicts:
+        self._move_to_others(region.address + region.form.low, region.address + region.form.high)
+        self._used.setdefault(node, [])
+        return self._register(node, region, reads, writes)
+
+    def _register(self, node: int, region: Region, reads: bool, writes: bool) -> Conflicts:
+        low, high = region.address + region.form.low, region.address + region.form.high
+        self._low, self._high = min(self._low, low) if self._high else low, max(self._high, high)
+        return self._others.add(node, region.view(), writes, reads)

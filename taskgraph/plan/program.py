@@ -1,0 +1,123 @@
+"""A graph's nodes in a given order, prepared once so that each run only has to bind them."""
+
+import copy
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from taskgraph.graph.buffers import Access, Buffer, Input, Storage
+from taskgraph.graph.nodes import Compute, Download, Free, Host, Node, Upload
+from taskgraph.plan.signature import Signature
+
+BLANK = object()
+"""A value for any input, where only the time matters."""
+
+
+class Program:
+    """`uploaded` names the inputs that the graph uses as buffers and that a run gives as arrays."""
+
+    def __init__(self, signature: Signature, indices: Iterable[int], uploaded: Collection[str]) -> None:
+        template = signature.template
+        self.signature = signature
+        self.nodes: list[Node] = []
+        """Equal kernel nodes, as a loop declares them, stand here once."""
+        self.order: list[int] = []
+        """For each position, an index into `nodes`."""
+        self.after: dict[int, tuple[int, ...]] = {}
+        """By position, the earlier positions that the node was declared after."""
+        self.stand_ins: dict[Storage, str] = {}
+        """The buffers that hold uploaded inputs."""
+        self.checked: object = None
+        """What a scheduler last found its nodes to be valid with."""
+        awaited = {earlier for after in template.after for earlier in after}
+        positions: dict[int, int] = {}
+        current: dict[Storage, Storage] = {}
+        known: dict[object, int] = {}
+        for index in indices:
+            node = template.nodes[index]
+            if type(node) is Free and index not in awaited:
+                continue  # a buffer is released after its last use anyway
+            for storage, *_ in node.accesses if uploaded else ():
+                if signature.names.get(storage) in uploaded and storage not in current:
+                    current[storage] = self._upload(storage)
+            if any(access.storage in current for access in node.accesses):
+                node = copy.copy(node)
+                node.accesses = tuple(Access(current.get(a[0], a[0]), *a[1:]) for a in node.accesses)
+            positions[index] = len(self.order)
+            if template.after[index]:
+                self.after[len(self.order)] = tuple(positions[earlier] for earlier in template.after[index])
+            self.order.append(known.setdefault(_identity(node), len(self.nodes)))
+            if self.order[-1] == len(self.nodes):
+                self.nodes.append(node)
+            for argument in node.arguments if isinstance(node, Host) else ():
+                if isinstance(argument, Input):  # the step may change the array, so it is uploaded again
+                    current.pop(argument.storage, None)
+        self.outputs = {name: positions[index] for name, index in template.outputs.items()}
+        self.accesses = list({access: None for node in self.nodes for access in node.accesses})
+        last_uses = {a.storage: at for at, index in enumerate(self.order) for a in self.nodes[index].accesses}
+        self.storages = list(last_uses)
+        self.dying: dict[int, list[Storage]] = {}
+        """By position, the graph's own buffers whose last use that is."""
+        for storage, position in last_uses.items():
+            if storage not in signature.names:
+                self.dying.setdefault(position, []).append(storage)
+        self.on_host = [
+            at
+            for at, index in enumerate(self.order)
+            if isinstance(self.nodes[index], Upload | Download | Host)
+        ]
+        """The positions of the nodes that hold the user's arrays or functions."""
+        self.needed = {
+            earlier for at, after in self.after.items() if self._takes_results(at) for earlier in after
+        }
+        self.needed |= {at for at in self.after if self._takes_results(at)}
+        """The positions of the nodes that take other nodes' results, and of those others."""
+
+    def _takes_results(self, position: int) -> bool:
+        node = self.nodes[self.order[position]]
+        return isinstance(node, Host) or (isinstance(node, Compute) and node.indirect)
+
+    def _upload(self, storage: Storage) -> Storage:
+        name, stand_in = self.signature.names[storage], dataclasses.replace(storage)
+        self.stand_ins[stand_in] = name
+        access = Access(stand_in, 0, storage.nbytes, False, True)
+        self.order.append(len(self.nodes))
+        self.nodes.append(
+            Upload(
+                f"copy_in {name}",
+                storage.origin,
+                (access,),
+                storage.shape,
+                storage.dtype,
+                Input(name, storage),
+            )
+        )
+        return stand_in
+
+
+def _identity(node: Node) -> object:
+    if isinstance(node, Compute) and not node.indirect:
+        name = None if node.given_name is None else node.name
+        return name, node.origin, node.accesses, node.launch, node.values, node.grid
+    return node
+
+
+class Programs:
+    """The programs of one order of a graph, by which inputs they upload."""
+
+    def __init__(self, signature: Signature, indices: Iterable[int]) -> None:
+        self._signature, self._indices = signature, list(indices)
+        used = {access.storage for node in signature.template.nodes for access in node.accesses}
+        self._buffers = [name for storage, name in signature.names.items() if storage in used]
+        self._made: dict[tuple[str, ...], Program] = {}
+
+    def for_inputs(self, inputs: Mapping[str, Any]) -> Program:
+        shaped = self._signature.template.shaped
+        uploaded = tuple([name for name in self._buffers if _is_uploaded(inputs[name], name in shaped)])
+        if uploaded not in self._made:
+            self._made[uploaded] = Program(self._signature, self._indices, frozenset(uploaded))
+        return self._made[uploaded]
+
+
+def _is_uploaded(value: object, shaped: bool) -> bool:
+    return not (type(value) is Buffer or value is BLANK or (type(value) is Input and not shaped))

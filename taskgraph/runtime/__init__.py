@@ -1,1 +1,0 @@
-"""What users hold, and the threads that connect it to the engine."""
