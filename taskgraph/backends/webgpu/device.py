@@ -100,8 +100,10 @@ class WebGpuDevice:
             self._executor.share()
         self._start_thread(self._drive, "executor")
         with suppress(RuntimeError):  # no more threads can be started, and fewer will do
-            for _ in range(copy_threads):
-                self._start_thread(self._executor.serve_copies, "copy")
+            # Half of them drain. More would wait for each other in the system, on a new array's or file's pages.
+            for count in range(copy_threads):
+                drains = count < max(copy_threads // 2, 4)
+                self._start_thread(self._executor.serve_copies if drains else self._executor.serve_fills, "copy")
 
     def validate(self, shader: Shader) -> None:
         with suppress(wgpu.GPUError):  # the device is lost, and the node will say so

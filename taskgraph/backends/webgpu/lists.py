@@ -85,6 +85,9 @@ class Executor(Protocol):
     def serve_copies(self) -> None:
         """The body of a copy thread."""
 
+    def serve_fills(self) -> None:
+        """The body of one that never drains."""
+
     def share(self) -> None:
         """Others can destroy the device, so make sure that it lives before touching its staging."""
 

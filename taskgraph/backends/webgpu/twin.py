@@ -55,7 +55,8 @@ class PythonExecutor:
         self._stages: Stages[_Job] = Stages(depth, values_room)
         self._lock = lock = threading.RLock()
         self._news, self._copies_came, self._copies_paused = (threading.Condition(lock) for _ in range(3))
-        self._parts: deque[tuple[_Job, bool, list[Row]]] = deque()
+        self._parts: list[deque[tuple[_Job, bool, list[Row]]]] = [deque(), deque()]
+        """Of drains, and of fills."""
         self._copying = self._copy_threads = self._changes = 0
         self._shared = self._paused = self._stopping = False
 
@@ -128,6 +129,12 @@ class PythonExecutor:
                 if not self._copy_some():
                     self._copies_came.wait()
 
+    def serve_fills(self) -> None:
+        with self._lock:
+            while not self._stopping:
+                if not self._copy_some(only_fills=True):
+                    self._copies_came.wait()
+
     def drive(self) -> None:
         steps: list[Callable[[], object]] = [self._drain_next, partial(self._fill_next, True)]
         steps += [
@@ -179,10 +186,11 @@ class PythonExecutor:
             self._start_copying(self._stages.end(), False)
         return True
 
-    def _copy_some(self) -> bool:
-        if not self._parts or self._paused or self._recorder.lost:
+    def _copy_some(self, only_fills: bool = False) -> bool:
+        parts = self._parts[only_fills or not self._parts[False]]
+        if not parts or self._paused or self._recorder.lost:
             return False
-        self._copy(*self._parts.popleft())
+        self._copy(*parts.popleft())
         return True
 
     def _reach(self, job: _Job, staging: list[StagingRecord]) -> bool:
@@ -229,8 +237,8 @@ class PythonExecutor:
         if len(parts) == 1 and _PART - room <= _SMALL_COPY and not self._paused:
             self._copy(job, upwards, parts[0])
         else:
-            self._parts += [(job, upwards, part) for part in parts]
-            self._copies_came.notify(len(parts))
+            self._parts[upwards] += [(job, upwards, part) for part in parts]
+            self._copies_came.notify_all()
 
     def _copy(self, job: _Job, upwards: bool, part: list[Row]) -> None:
         self._copying += 1
@@ -261,7 +269,7 @@ class PythonExecutor:
 
     def _give_up(self) -> None:
         if not self._copying:
-            self._parts.clear()
+            self._parts = [deque(), deque()]
             self._stages.give_up()
             self._mailbox.ring()
         self._news.wait()
@@ -273,7 +281,7 @@ class PythonExecutor:
             *(line[0] for line in stages.unfilled if line and line[0].mapping),
         ]
         if awaited:
-            blocks = self._blocking and stages.running and not (self._copying or self._parts)
+            blocks = self._blocking and stages.running and not (self._copying or any(self._parts))
             self._unlocked(
                 native.poll, self._recorder.device, awaited[0].submission or None if blocks else None
             )

@@ -93,13 +93,14 @@ typedef struct {
     Queue lines[2], flight, done;  // not yet submitted, by `express`; submitted; waiting to be collected
     Batch *unfilled[2], *unended;
     Word posted[2], submitted[2], running, values_in_transit;
-    Copying *copyings, *last_copying;
+    Copying *copyings[2], *last_copying[2];  // drains, and fills
     Word copy_threads, copying_now;
 } Executor;
 
 // stages.c
 void drive(Executor *self);
 void serve_copies(Executor *self);
+void serve_fills(Executor *self);
 void add_batch(Executor *self, Batch *batch);
 void announce(Executor *self);
 Batch *take_first(Queue *queue);

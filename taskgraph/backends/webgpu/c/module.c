@@ -152,6 +152,7 @@ static PyObject *executor_resume(Executor *self, PyObject *args) {
     }
 THREAD_BODY(executor_drive, drive)
 THREAD_BODY(executor_serve_copies, serve_copies)
+THREAD_BODY(executor_serve_fills, serve_fills)
 
 #define FLAG_SETTER(name, flag) \
     static PyObject *name(Executor *self, PyObject *Py_UNUSED(nothing)) { \
@@ -201,6 +202,7 @@ static PyMethodDef executor_methods[] = {
     {"resume", (PyCFunction)executor_resume, METH_VARARGS, NULL},
     {"drive", (PyCFunction)executor_drive, METH_NOARGS, NULL},
     {"serve_copies", (PyCFunction)executor_serve_copies, METH_NOARGS, NULL},
+    {"serve_fills", (PyCFunction)executor_serve_fills, METH_NOARGS, NULL},
     {"share", (PyCFunction)executor_share, METH_NOARGS, NULL},
     {"lose", (PyCFunction)executor_lose, METH_NOARGS, NULL},
     {"stop", (PyCFunction)executor_stop, METH_NOARGS, NULL},

@@ -3,8 +3,9 @@
 // Each function is called with the lock held, and lets go of it around anything slow.
 #include "executor.h"
 
-// Copies are shared out in parts. Waking another thread takes longer than a small one does.
-enum { PART = 512 << 10, SMALL_COPY = 256 << 10 };
+// Copies are shared out in parts. Waking another thread takes longer than a small one does. Long copies
+// have parts as large as a huge page, since threads that first touch the same page wait for each other.
+enum { PART = 512 << 10, HUGE_PAGE = 2 << 20, SMALL_COPY = 256 << 10 };
 static const double SHORTEST_NAP = 5e-5, LONGEST_NAP = 1e-3;
 
 #define STAGING(batch, i) ((Staging *)(batch)->staging[i])
@@ -69,7 +70,8 @@ static void end_copying(Executor *self, Copying *copying) {
 
 static void copy_next_part(Executor *self, Copying *copying) {
     Word position = copying->position, done = copying->done;
-    for (Word room = PART; copying->position < copying->count; copying->position++, copying->done = 0) {
+    bool fills = copying == &copying->batch->fill;
+    for (Word room = copying->nbytes < 16 * HUGE_PAGE ? PART : HUGE_PAGE; copying->position < copying->count; copying->position++, copying->done = 0) {
         Word left = copying->copies[copying->position].nbytes - copying->done;
         if (left > room) {
             copying->done += room;
@@ -78,13 +80,13 @@ static void copy_next_part(Executor *self, Copying *copying) {
         room -= left > 0 ? left : 0;
     }
     Word end_position = copying->position, end = copying->done;
-    if (copying == self->copyings && end_position == copying->count) self->copyings = copying->next;
+    if (copying == self->copyings[fills] && end_position == copying->count) self->copyings[fills] = copying->next;
     copying->threads++, self->copying_now++;
     unlock(&self->lock);
     for (; position < copying->count && position <= end_position; position++, done = 0) {
         const Copy *copy = &copying->copies[position];
         Word nbytes = (position == end_position ? end : copy->nbytes) - done;
-        if (nbytes > 0) copy_part(copy, done, nbytes, copying == &copying->batch->fill);
+        if (nbytes > 0) copy_part(copy, done, nbytes, fills);
     }
     lock(&self->lock);
     bool is_last = --copying->threads == 0 && copying->position == copying->count;
@@ -100,22 +102,29 @@ static void start_copying(Executor *self, Copying *copying) {
     } else if (copying->nbytes <= SMALL_COPY && !self->paused) {
         copy_next_part(self, copying);
     } else {
-        *(self->copyings ? &self->last_copying->next : &self->copyings) = copying;
-        self->last_copying = copying;
+        bool fills = copying == &copying->batch->fill;
+        *(self->copyings[fills] ? &self->last_copying[fills]->next : &self->copyings[fills]) = copying;
+        self->last_copying[fills] = copying;
         wake_all(&self->copies_came);
     }
 }
 
-static bool copy_some(Executor *self) {
-    if (!self->copyings || self->paused || self->device.lost) return false;
-    copy_next_part(self, self->copyings);
+static bool copy_some(Executor *self, bool only_fills) {
+    Copying *drain = only_fills ? NULL : self->copyings[false], *fill = self->copyings[true];
+    if (!(drain || fill) || self->paused || self->device.lost) return false;
+    copy_next_part(self, !fill || (drain && drain->started < fill->started) ? drain : fill);
     return true;
 }
 
 void serve_copies(Executor *self) {
     self->copy_threads++;
     while (!self->stopping)
-        if (!copy_some(self)) sleep_on(&self->copies_came, &self->lock, INFINITY);
+        if (!copy_some(self, false)) sleep_on(&self->copies_came, &self->lock, INFINITY);
+}
+
+void serve_fills(Executor *self) {
+    while (!self->stopping)
+        if (!copy_some(self, true)) sleep_on(&self->copies_came, &self->lock, INFINITY);
 }
 
 // Driving. Each step returns whether it did anything.
@@ -204,7 +213,7 @@ static bool give_up_all(Executor *self) {
             append(&self->done, batch);
         }
     self->unfilled[true] = self->unfilled[false] = self->unended = NULL;
-    self->copyings = NULL;
+    self->copyings[true] = self->copyings[false] = NULL;
     if (any) ring_now(self->mailbox);
     return any;
 }
@@ -216,7 +225,7 @@ static void await_news(Executor *self, unsigned news, double idle_since) {
     for (int i = 1; i < 3; i++)
         if (awaited[i] && awaited[i]->stage != MAPPING) awaited[i] = NULL;
     bool polls = !self->device.lost && (awaited[0] || awaited[1] || awaited[2]), came = false;
-    bool blocks = self->blocking && awaited[0] && !self->copying_now && !self->copyings;
+    bool blocks = self->blocking && awaited[0] && !self->copying_now && !self->copyings[true] && !self->copyings[false];
     unlock(&self->lock);
     do {
         if (polls) poll_device(&self->device, blocks && !called_back(awaited[0]) ? &awaited[0]->submission : NULL);
@@ -234,7 +243,7 @@ void drive(Executor *self) {
         unsigned news = self->news;
         bool worked = self->device.lost ? give_up_all(self)
                     : drain_next(self) || fill_next(self, true) || (!self->blocking && submit_next(self)) ||
-                      fill_next(self, false) || submit_next(self) || (!self->copy_threads && copy_some(self));
+                      fill_next(self, false) || submit_next(self) || (!self->copy_threads && copy_some(self, false));
         if (worked) idle_since = now();
         else await_news(self, news, idle_since);
     }
