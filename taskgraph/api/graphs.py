@@ -11,7 +11,7 @@ from taskgraph.api.pictured import Pictured
 from taskgraph.api.plans import Plan
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Buffer, Input, Output, Owner, Storage, access_of
-from taskgraph.graph.nodes import Compute, Download, Free, Host, Node, Upload
+from taskgraph.graph.nodes import Compute, Download, Free, Host, Node, Parts, Upload
 from taskgraph.graph.origin import caller
 from taskgraph.graph.verbs import Counts, Handle, Verbs, check_same_form
 from taskgraph.host.regions import HostOrder
@@ -195,15 +195,21 @@ class Graph(Verbs[GraphNode], Pictured):
         self._plans.clear()
         return GraphNode(self._owner, index, node.name)
 
-    def _declare_upload(self, node: Upload, after: Sequence[GraphNode], copy: bool) -> GraphNode:
+    def _declare_upload(self, parts: Parts, after: Sequence[GraphNode], copy: bool) -> GraphNode:
         """As in eager calls, `copy=True` gives way to an earlier node that writes the array."""
+        node = Upload(*parts)
         if copy and isinstance(node.source, np.ndarray):
             _, writers = self._arrays.add(-1, node.source, writes=False, reads=True)
             self._arrays.remove(-1)
             node.source = node.source if writers else node.source.copy(order="K")
         return self._declare(node, after)
 
-    _declare_download = _declare_host = _declare
+    def _declare_download(
+        self, parts: Parts, after: Sequence[GraphNode], answer: Any, counted: bool
+    ) -> GraphNode:
+        return self._declare(Download(*parts, answer, counted), after)
+
+    _declare_host = _declare
 
     def _note_arrays(self, index: int, node: Node) -> None:
         for array, reads, writes in node.host_arrays():

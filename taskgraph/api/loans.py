@@ -40,7 +40,11 @@ class Loan:
 
     def __exit__(self, *details: object) -> None:
         if self._end is not None:
-            self._runner.post(self._end)  # which does no harm twice
+            try:
+                self._runner.post(self._end)
+            except BaseException:
+                self._runner.post(self._end)  # after Ctrl-C; it does no harm twice
+                raise
             self._open.clear()
             self._end = None
 

@@ -56,10 +56,9 @@ class Scheduler(Scope):
         if not choices:
             raise UsageError("the list of devices is empty")
         self._backends = [WebGpuDevice(index, choice, waves) for index, choice in enumerate(choices)]
-        driver = Driver(self._backends, limit, spill)
+        driver = Driver(self._backends, limit, spill, self)
         super().__init__(driver, driver.root)
         self._adopted: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
-        weakref.finalize(self, driver.begin_close).atexit = False
 
     @property
     def devices(self) -> Sequence[Adapter]:
@@ -98,12 +97,13 @@ class Scheduler(Scope):
             raise UsageError("that wgpu buffer is adopted already: take views of the Buffer that you have")
         adopted = self.buffer(dimensions, element, name=name, device=home)
         storage = mark_adopted(adopted, int(buffer.usage))
-        self._runner.tables.adopted[storage], self._adopted[id(buffer)] = buffer, storage
+        self._runner.tables.adopted[storage] = buffer
         if previous is not None:
             # It is the same memory, so its new uses must follow the old ones.
             origin, everything = storage.origin, Access(previous, 0, previous.nbytes, False, True)
             released = self._declare(Free(None, origin, (everything,)), ())
             self._declare(Loan("adopt", origin, (access_of(adopted, True, True),), begins=False), [released])
+        self._adopted[id(buffer)] = storage
         return adopted
 
     def trace(self, per_kernel: bool = False) -> Tracing:

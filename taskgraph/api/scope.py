@@ -23,7 +23,7 @@ from taskgraph.driver.waits import block_on, is_settled, settled, unseen, withdr
 from taskgraph.errors import Cancelled, TaskGraphError, UsageError
 from taskgraph.graph import nodes
 from taskgraph.graph.buffers import Buffer, Storage, access_of, is_view
-from taskgraph.graph.nodes import Download, Host, Join, Node, Signal, Upload
+from taskgraph.graph.nodes import Download, Host, Join, Node, Parts, Signal, Upload
 from taskgraph.graph.origin import INTERNAL, Origin, caller
 from taskgraph.graph.verbs import Verbs
 
@@ -58,7 +58,7 @@ class Scope(Verbs[Event]):
         event = UserEvent(awaited := Awaited(self._runner, self._owner, Signal(name, caller(), ())), self)
         self._count()
         self._count()  # so that leaving always asks the driver, which may have yet to hear of its failure
-        self._runner.put(awaited)
+        self._runner.put(Joining(awaited))
         return event
 
     def run(
@@ -198,11 +198,11 @@ class Scope(Verbs[Event]):
         runner.put(event)
         return event
 
-    def _declare_upload(self, node: Upload, after: Sequence[Event], copy: bool) -> Event:
-        send, source = lower_upload(node)
+    def _declare_upload(self, parts: Parts, after: Sequence[Event], copy: bool) -> Event:
+        send, source = lower_upload(parts)
         region = send.region
-        if region is None or copy or node.accesses[0][0].nbytes >= self._small_need - 3:
-            self._check_node(node)
+        if region is None or copy or send.accesses[0][0].nbytes >= self._small_need - 3:
+            self._check_node(Upload(*parts))
         if region is None or not copy:
             event = self._declare(send, after, source)
             if region is not None:
@@ -216,12 +216,11 @@ class Scope(Verbs[Event]):
         self._runner.put(snapshot)
         return event
 
-    def _declare_download(self, node: Download, after: Sequence[Event]) -> Event:
-        if node.accesses[0][0].nbytes >= self._small_need - 3 or (
-            node.target is not None and node.answer is None
-        ):
-            self._check_node(node)
-        fetch, payload, result = lower_download(node)
+    def _declare_download(self, parts: Parts, after: Sequence[Event], answer: Any, counted: bool) -> Event:
+        _, _, ((storage, _, _, _, _),), _, _, target = parts
+        if storage.nbytes >= self._small_need - 3 or (answer is None and target is not None):
+            self._check_node(Download(*parts))
+        fetch, payload, result = lower_download(parts, answer, counted)
         return self._declare(fetch, after, payload, result)
 
     def _declare_host(self, node: Host, after: Sequence[Event]) -> Event:

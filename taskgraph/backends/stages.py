@@ -10,6 +10,8 @@ c/stages.c follows the same rules:
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import takewhile
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 
@@ -95,7 +97,8 @@ class Stages(Generic[J]):
             job.changed -= job.skipped
 
     def changed(self) -> int:
-        return next((tag for line in self.unsubmitted for job in line for tag in job.changed), 0)
+        filled = (job for line in self.unsubmitted for job in takewhile(attrgetter("filled"), line))
+        return next((tag for job in filled for tag in job.changed), 0)
 
     def give_up(self) -> None:
         for job in (*self.unfinished, *self.unsubmitted[True], *self.unsubmitted[False]):

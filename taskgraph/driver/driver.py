@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -45,20 +46,30 @@ _EXIT_GRACE = 10.0
 
 
 class Driver(Runner):
-    def __init__(self, backends: Sequence[Any], limit: int | None, spill: bool) -> None:
+    def __init__(self, backends: Sequence[Any], limit: int | None, spill: bool, user: object) -> None:
+        """It closes once `user` is dropped."""
         profiles = [dataclasses.replace(_PROFILES[b.adapter.kind], waves=b.waves) for b in backends]
-        self._spin = 0.0 if cores() < 4 + len(backends) or any(each.software for each in profiles) else _SPIN
+        self.spin = 0.0 if cores() < 4 + len(backends) or any(each.software for each in profiles) else _SPIN
         mailbox = new_mailbox()
-        for backend in backends:
-            backend.start(mailbox, copy_threads(), self._spin)
-        super().__init__(backends, profiles, limit, spill, mailbox)
-        self._devices = backends
-        self._steps = Steps(self.post, self.send)
-        self._compilers = Workers("compile", 4)
-        self._drained = threading.Event()
+        self._devices, self._drained = backends, threading.Event()
         self._thread = threading.Thread(target=self._drive, name="taskgraph driver", daemon=True)
-        _running.add(self)
-        self._thread.start()
+        self._steps, self._compilers = Steps(self.post, self.send), Workers("compile", 4)
+        try:
+            self._steps.workers.start()
+            self._compilers.start()
+            for backend in backends:
+                backend.start(mailbox, copy_threads(), self.spin)
+            super().__init__(backends, profiles, limit, spill, mailbox)
+            weakref.finalize(user, self.begin_close).atexit = False
+            _running.add(self)
+            self._thread.start()
+        except BaseException:
+            if self._thread in threading.enumerate():
+                self.begin_close()
+            else:
+                _running.discard(self)
+                self._stop_threads()
+            raise
 
     def now(self) -> float:
         return time.perf_counter()
@@ -78,7 +89,7 @@ class Driver(Runner):
             self.mailbox.put(waiter)
             rung = doorbell.wait(
                 _LONGEST_BLOCK if timeout is None else max(min(timeout, _LONGEST_BLOCK), 0),
-                self._spin,
+                self.spin,
                 self.mailbox,
             )
             while not (ticket._state or self.stopped):
@@ -171,7 +182,7 @@ class Driver(Runner):
             for doorbell in doorbells[1:]:
                 doorbell.ring()
             reminder = self.tables.reminder
-            if self.mailbox.wait(reminder or quiet_after, self._spin, *doorbells[:1]):
+            if self.mailbox.wait(reminder or quiet_after, self.spin, *doorbells[:1]):
                 quiet_after = _TRIM_AFTER
             else:
                 self.send(p.Quiet(long=not reminder))
@@ -193,16 +204,19 @@ class Driver(Runner):
             )
         self.send(p.Compiled(job.device, job.shader.key, error))
 
-    def _stop(self) -> None:
+    def _stop_threads(self) -> None:
         for device in self._devices:
             device.stop()
+        self._compilers.stop(wait=True)
+        self._steps.workers.stop(wait=False)
+
+    def _stop(self) -> None:
+        self._stop_threads()
         for scope in list(self.scopes):
             for failure, node in list(scope.failures.items()):
                 if not failure.seen:
                     failure.seen = True
                     logger.error("a failure was never awaited", exc_info=failure.error(node))
-        self._compilers.stop(wait=True)
-        self._steps.workers.stop(wait=False)
         self.stopped = True
         self._wake_everyone()
 

@@ -12,7 +12,7 @@ from taskgraph.engine import protocol as p
 from taskgraph.engine.core import Engine
 from taskgraph.engine.failures import Failure
 from taskgraph.graph.buffers import NEVER, Storage
-from taskgraph.graph.nodes import Fetch, Free, Host, ResultOf, Send, Signal, Step
+from taskgraph.graph.nodes import Fetch, Free, Host, Node, ResultOf, Send, Signal, Step
 from taskgraph.host.forms import Region
 
 _MOST_NODES = 512  # at a time, so that the device starts on a long program while the rest is read
@@ -21,7 +21,8 @@ _MOST_NODES = 512  # at a time, so that the device starts on a long program whil
 class Intake:
     def __init__(self, engine: Engine, tables: Tables) -> None:
         self._engine, self._tables = engine, tables
-        self.next_id = 1
+        self._first = 1
+        self._nodes: list[Node] = []
         self.tracing: p.Tracing = ""
         self._open: p.Declare | None = None
         self._abandoned: list[Storage] = []
@@ -38,39 +39,51 @@ class Intake:
             list: self.read,
         }
 
+    @property
+    def next_id(self) -> int:
+        return self._first + len(self._nodes)
+
     def read(self, mail: list[Any]) -> None:
         tickets, handlers = self._tables.tickets, self._handlers
+        declared: Any = None
+        id = stop = 0
         for item in mail:
             if type(item) in handlers:
                 handlers[type(item)](item)
+                stop = 0
                 continue
-            declared = self._open
-            if declared is None or declared.owner is not item._owner or len(declared.nodes) >= _MOST_NODES:
-                declared = self._begin(item._owner)
-            id = item._id = self.next_id
-            self.next_id = id + 1
-            tickets[id] = item
-            declared.nodes.append(node := item._node)
+            if id >= stop or item._owner is not declared.owner:
+                declared = self._open
+                if (
+                    declared is None
+                    or declared.owner is not item._owner
+                    or len(declared.nodes) >= _MOST_NODES
+                ):
+                    declared = self._begin(item._owner)
+                nodes, after, stop = declared.nodes, declared.after, declared.first + _MOST_NODES
+                id = declared.first + len(nodes)
+            item._id, tickets[id] = id, item
+            nodes.append(node := item._node)
             if item._after:
-                declared.after[id] = self._after(item)
+                after[id] = _after(item)
             if type(node) is Free:
-                self._mark_released(node.accesses[0][0])
-            elif type(node) is Signal:
-                del tickets[id]  # one that is never set must not be kept
+                _mark_released(node.accesses[0][0], id)
+            id += 1
         self._flush()
 
     def tell(self, message: p.Message) -> None:
         self._flush()
         self._engine.tell(message)
 
-    def _begin(self, owner: ScopeState) -> p.Declare:
+    def _begin(self, owner: ScopeState, nodes: list[Node] | None = None) -> p.Declare:
         self._flush()
-        declared = self._open = p.Declare(owner, self.next_id, [], {}, {}, self.tracing)
+        self._nodes = nodes or self._nodes
+        declared = self._open = p.Declare(owner, self._first, self._nodes, {}, {}, self.tracing)
         return declared
 
     def _flush(self) -> None:
         if (declared := self._open) is not None:
-            self._open = None
+            self._open, self._first, self._nodes = None, self._first + len(self._nodes), []
             if declared.tracing and self._tables.recording is not None:
                 self._tables.recording.declared(declared, self._tables.tickets)
             self._engine.tell(declared)
@@ -78,26 +91,14 @@ class Intake:
             self._engine.tell(p.Abandon(self._abandoned))
             self._abandoned = []
 
-    def _after(self, ticket: Ticket) -> list[int | Failure]:
-        if type(ticket._node) is Step:
-            _order_on_results(ticket, ticket._node)
-        return [each._state or each._id for each in ticket._after if each._state is not True]
-
-    def _mark_released(self, storage: Storage) -> bool:
-        """Returns whether that is news."""
-        if storage.last_node != NEVER:
-            return False
-        storage.last_node = self.next_id - 1
-        storage.owner.storages.pop(storage, None)
-        return True
-
     def _abandon(self, storage: Storage) -> None:
-        if not self._mark_released(storage):
+        last = self.next_id - 1
+        if not _mark_released(storage, last):
             return
         if self._open is None:
             self._abandoned.append(storage)
         else:
-            self._open.releases.setdefault(self.next_id - 1, []).append(storage)
+            self._open.releases.setdefault(last, []).append(storage)
 
     def _left(self, scope: ScopeState) -> None:
         for storage in list(scope.storages):
@@ -105,16 +106,15 @@ class Intake:
 
     def _join(self, message: Joining) -> None:
         ticket = message.ticket
-        self._begin(ticket._owner).nodes.append(ticket._node)
-        self._number(ticket, self.next_id)
-        self.next_id += 1
+        ticket._id = self._begin(ticket._owner, [ticket._node]).first
+        if type(ticket._node) is not Signal:  # one that is never set must not be kept
+            self._tables.tickets[ticket._id] = ticket
         self._flush()
 
     def _run(self, run: Running) -> None:
-        declared, first = self._begin(run.ticket._owner), self.next_id
-        declared.nodes = run.nodes
+        declared = self._begin(run.ticket._owner, run.nodes)
+        first = declared.first
         declared.releases = {first + position: storages for position, storages in run.dying.items()}
-        self.next_id += len(run.nodes)
         self._number(run.ticket, self.next_id - 1)
         for position, ticket in run.tickets.items():
             self._number(ticket, first + position)
@@ -123,7 +123,7 @@ class Intake:
         for ticket in run.tickets.values():
             if type(ticket._node) is Step:
                 _order_on_results(ticket, ticket._node)
-        if run.ticket._after and (outside := self._after(run.ticket)):
+        if run.ticket._after and (outside := _after(run.ticket)):
             for id in range(first, self.next_id):
                 declared.after[id] = declared.after.get(id, []) + outside
         self._flush()
@@ -158,8 +158,7 @@ class Intake:
         if self._tables.recording is not None and message.ended:
             self._tables.recording.called(ticket._id, message.started, message.ended)
         if (failure := message.failure) and type(node) is not Signal and self._engine.has_failed(ticket._id):
-            if isinstance(failure.cause, Exception):
-                self._tables.jobs.append(failure)
+            self._tables.jobs.append(failure)
         region = None
         if isinstance(result, np.ndarray):
             region = Region(result, result.dtype, type(node) is Send)
@@ -183,6 +182,25 @@ class Intake:
     def _do(self, message: Do) -> None:
         self._flush()
         message.function()
+
+
+def _after(ticket: Ticket) -> list[int | Failure]:
+    if type(ticket._node) is Step:
+        _order_on_results(ticket, ticket._node)
+    found = []
+    for earlier in ticket._after:
+        if earlier._state is not True:
+            found.append(earlier._state or earlier._id)
+    return found
+
+
+def _mark_released(storage: Storage, last_node: int) -> bool:
+    """Returns whether that is news."""
+    if storage.last_node != NEVER:
+        return False
+    storage.last_node = last_node
+    storage.owner.storages.pop(storage, None)
+    return True
 
 
 def _order_on_results(ticket: Ticket, step: Step) -> None:

@@ -25,6 +25,8 @@ class Running:
 
 @dataclass(slots=True)
 class Joining:
+    """A wait or a user event, which is no work of its own."""
+
     ticket: Ticket
 
 

@@ -1,7 +1,6 @@
 """An engine with devices to run on, real or simulated. Scopes and events talk only to this."""
 
 import dataclasses
-import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from taskgraph.backends.protocol import Backend, Report
 from taskgraph.driver.checks import Checks
 from taskgraph.driver.intake import Intake
 from taskgraph.driver.mail import Do
-from taskgraph.driver.steps import current_step
+from taskgraph.driver.steps import current_step, log_late
 from taskgraph.driver.tables import Calling, Compiling, Tables
 from taskgraph.driver.tickets import ScopeState, Ticket
 from taskgraph.engine import protocol as p
@@ -27,10 +26,11 @@ from taskgraph.plan.compiler import LiveBuffer
 from taskgraph.plan.profile import Profile
 from taskgraph.trace.stats import Memory, Stats
 
-logger = logging.getLogger("taskgraph")
-
 
 class Runner(ABC):
+    spin = 0.0
+    """The seconds for which a thread that waits stays awake."""
+
     def __init__(
         self,
         backends: Sequence[Backend],
@@ -61,6 +61,8 @@ class Runner(ABC):
         self.unusable: str | None = None
         self.stopped = False
         """No more nodes will settle."""
+        self.awaiting = 0
+        """Roughly, the tasks that wait for a ticket."""
         self._borrowers_wait = False
 
     def outside(self) -> p.Outside:
@@ -117,7 +119,7 @@ class Runner(ABC):
             jobs, tables.jobs = tables.jobs, []
             for job in jobs:
                 if isinstance(job, Failure):
-                    logger.error("a function raised after it was dropped", exc_info=job.error(job.culprit))
+                    log_late(job)
                 else:
                     self.start(job)
         doorbells = tables.waiters.wake()

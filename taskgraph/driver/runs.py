@@ -52,14 +52,18 @@ def declare_run(
     for position in program.on_host:
         node, payload, result = nodes[position], None, None
         if type(node) is Upload:
-            send, payload = lower_upload(node)
+            send, payload = lower_upload(
+                (node.given_name, node.origin, node.accesses, node.shape, node.dtype, node.source)
+            )
             nodes[position] = send
             if send.region is not None:
                 sources.append((send.region, payload))
                 send.lasting = node.accesses[0].storage in own
                 borrowed += [send.region] * send.lasting
         elif type(node) is Download:
-            nodes[position], payload, result = lower_download(node)
+            parts = node.given_name, node.origin, node.accesses, node.shape, node.dtype, node.target
+            answer = node.target if node.answer is None else node.answer
+            nodes[position], payload, result = lower_download(parts, answer, node.counted)
         elif type(node) is Host:
             nodes[position], payload = lower_host(node, running_loop())
         payloads.append(payload)

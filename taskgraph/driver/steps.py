@@ -2,6 +2,7 @@
 
 import contextvars
 import inspect
+import logging
 import time
 import traceback
 import weakref
@@ -23,6 +24,8 @@ from taskgraph.engine.protocol import Lost, Message, ViewDropped
 from taskgraph.errors import DeviceLostError, UsageError
 from taskgraph.graph.nodes import Download, Host, ResultOf, Upload
 from taskgraph.host.arrays import Array
+
+logger = logging.getLogger("taskgraph")
 
 Post = Callable[[Ended], None]
 Send = Callable[[Message], None]
@@ -133,11 +136,19 @@ def failure_of(ticket: Ticket, error: BaseException) -> Failure:
     return Failure.of(ticket._node, ticket._owner, error)
 
 
+def log_late(failure: Failure) -> None:
+    if isinstance(failure.cause, Exception):
+        logger.error("a function raised after it was dropped", exc_info=failure.error(failure.culprit))
+
+
 def _ended(
     ticket: Ticket, result: Any, error: BaseException | None, started: float, kept: bool = False
 ) -> Ended:
     ticket._payload.running = False
     failure = None if error is None else failure_of(ticket, error)
+    if failure is not None and ticket._state:  # the driver may have stopped since, and would never hear
+        log_late(failure)
+        failure = None
     return Ended(ticket, result, failure, kept, started, time.perf_counter())
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,7 @@ class Tables:
         """To start once the engine has had its turn. A ticket is a step to interrupt, and a failure is to be logged."""
         self.released: list[object] = []
         """The user's objects, to be dropped only then too, since their finalizers can do anything."""
+        self._finished: list[Ticket] = []
         self.reminder: float | None = None
         self._held: dict[Block, None] = {}
         self._held_bytes = self.peak_bytes = 0
@@ -127,21 +129,23 @@ class Tables:
             self.waiters.settled(ticket)
 
     def finished(self, start: int, stop: int) -> None:
-        pop, waiting, released = self.tickets.pop, self.waiters.waiting, self.released
         if self.recording is not None:
             self.recording.settled(range(start, stop), None)
-        for id in range(start, stop):
-            if (ticket := pop(id, None)) is None:
-                continue
-            released.append(ticket)
-            if not ticket._state:
-                if type(ticket._node) is Join:
-                    ticket._result = list(ticket._owner.failures.items())
-                else:
-                    ticket._owner.settled += 1
+        # A graph's run has tickets for only a few of its nodes.
+        if not (tickets := list(filter(None, map(self.tickets.pop, range(start, stop), repeat(None))))):
+            return
+        self._finished += tickets
+        owner, succeeded = tickets[0]._owner, len(tickets)
+        if type(tickets[0]._node) is Join:
+            tickets[0]._result, succeeded = list(owner.failures.items()), 0
+        for ticket in tickets:
+            if ticket._state:
+                succeeded -= 1
+            else:
                 ticket._state = True
-                if ticket in waiting:
-                    self.waiters.settled(ticket)
+        owner.settled += succeeded
+        for ticket in filter(self.waiters.waiting.__contains__, tickets):
+            self.waiters.settled(ticket)
 
     def remind(self, seconds: float) -> None:
         self.reminder = seconds
@@ -151,7 +155,6 @@ class Tables:
             self.recording.note(what, details)
 
     def release(self) -> None:
-        released, self.released = self.released, []
-        for each in released:
-            if isinstance(each, Ticket):
-                each._payload, each._after = None, ()
+        finished, self._finished, self.released = self._finished, [], []
+        for ticket in finished:
+            ticket._payload, ticket._after = None, ()

@@ -10,7 +10,7 @@ import numpy as np
 from taskgraph.driver.loops import Loop
 from taskgraph.engine.failures import Failure
 from taskgraph.graph.buffers import Owner
-from taskgraph.graph.nodes import Download, Fetch, Host, Node, Send, Step, Upload
+from taskgraph.graph.nodes import Download, Fetch, Host, Node, Parts, Send, Step, Upload
 from taskgraph.graph.verbs import Handle
 from taskgraph.host.forms import Region
 
@@ -70,24 +70,22 @@ class Function:
     """Where a graph's run wants its result."""
 
 
-def lower_upload(node: Upload) -> tuple[Send, Any]:
+def lower_upload(parts: Parts) -> tuple[Send, Any]:
     """The node for the engine, and its payload."""
-    source = node.source
+    name, origin, accesses, _, dtype, source = parts
     if isinstance(source, np.ndarray):
-        return Send(node.given_name, node.origin, node.accesses, Region(source, node.dtype, True)), source
-    return Send(node.given_name, node.origin, node.accesses, None), Function(node)
+        return Send(name, origin, accesses, Region(source, dtype, True)), source
+    return Send(name, origin, accesses, None), Function(Upload(*parts))
 
 
-def lower_download(node: Download) -> tuple[Fetch, Any, Any]:
+def lower_download(parts: Parts, answer: Any, counted: bool) -> tuple[Fetch, Any, Any]:
     """The node for the engine, its payload, and its result."""
-    target, result = node.target, node.answer
-    if target is None:
-        target = np.empty(node.shape, node.dtype)
+    name, origin, accesses, shape, dtype, target = parts
+    if private := target is None:
+        target = answer = np.empty(shape, dtype)
     elif not isinstance(target, np.ndarray):
-        return Fetch(node.given_name, node.origin, node.accesses, None), Function(node), None
-    region, private = Region(target, node.dtype, False), node.target is None
-    fetch = Fetch(node.given_name, node.origin, node.accesses, region, private, node.counted)
-    return fetch, target, target if result is None else result
+        return Fetch(name, origin, accesses, None), Function(Download(*parts)), None
+    return Fetch(name, origin, accesses, Region(target, dtype, False), private, counted), target, answer
 
 
 def lower_host(node: Host, loop: Loop | None) -> tuple[Step, Function]:

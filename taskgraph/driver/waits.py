@@ -52,6 +52,22 @@ def settled(ticket: Ticket, checked: bool = True) -> Generator[Any, None, None]:
         return
     if checked and type(ticket._node) is not Signal:
         runner.check_may_wait()
+    is_alone, runner.awaiting = not runner.awaiting, runner.awaiting + 1
+    try:
+        if is_alone and runner.spin:
+            # Waking a loop from another thread takes longer than small work does. So once the other tasks
+            # have had a turn, and none of them waits too, the loop is held for a moment.
+            yield from (
+                asyncio.sleep(0) if asyncio._get_running_loop() else anyio.lowlevel.checkpoint()
+            ).__await__()
+            if runner.awaiting == 1 and runner.block(ticket, 2 * runner.spin):
+                return
+        yield from _woken(ticket, runner)
+    finally:
+        runner.awaiting -= 1
+
+
+def _woken(ticket: Ticket, runner: Runner) -> Generator[Any, None, None]:
     woken: Any
     if (loop := asyncio._get_running_loop()) is not None:
         woken = loop.create_future()  # a fraction of the cost of anyio's event
@@ -85,9 +101,10 @@ def outcome(ticket: Ticket) -> Any:
 def unseen(join: Ticket) -> list[TaskGraphError]:
     """The failures that a wait has found, which count as seen from now on."""
     failures = [pair for pair in join._result or () if not pair[0].seen]
+    errors = [failure.error(node) for failure, node in failures]
     for failure, _ in failures:
         join._runner.see(failure)
-    return [failure.error(node) for failure, node in failures]
+    return errors
 
 
 def withdraw(join: Ticket) -> None:

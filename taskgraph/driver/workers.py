@@ -27,7 +27,6 @@ class Workers:
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._unfinished: list[None] = []  # a counter whose updates are atomic
-        self._start_thread()
 
     def submit(self, job: Callable[[], object]) -> None:
         """The job must not raise. If no more threads can be started, it waits for one of those that there are."""
@@ -35,15 +34,16 @@ class Workers:
         self._jobs.put(job)
         if len(self._threads) < min(len(self._unfinished), self._most):
             with suppress(RuntimeError):
-                self._start_thread()
+                self.start()
 
     def stop(self, wait: bool) -> None:
-        for _ in self._threads:
+        for _ in range(len(self._threads) + 1):  # Ctrl-C can keep a thread from being listed
             self._jobs.put(None)
         for thread in self._threads if wait else ():
             thread.join()
 
-    def _start_thread(self) -> None:
+    def start(self) -> None:
+        """Add a thread."""
         thread = threading.Thread(target=self._work, name=f"taskgraph {self._name}", daemon=True)
         thread.start()
         self._threads.append(thread)

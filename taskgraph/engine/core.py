@@ -37,7 +37,9 @@ class Engine:
     def __init__(self, root: Owner, tunings: Sequence[Tuning], spill: bool, outside: p.Outside) -> None:
         self._outside = outside
         self.costs = costs = Costs([tuning.profile for tuning in tunings])
-        self.devices = devices = [Device(index, tuning, outside) for index, tuning in enumerate(tunings)]
+        self.devices = devices = [
+            Device(index, tuning, outside, costs.rates[index]) for index, tuning in enumerate(tunings)
+        ]
         self.flow = flow = Flow(root, outside)
         self.hazards = hazards = Hazards(flow)
         self.contents = contents = Contents(devices, outside)

@@ -15,8 +15,10 @@ _MOST_POSTED = 512
 
 
 class Device:
-    def __init__(self, index: int, tuning: Tuning, outside: Outside) -> None:
+    def __init__(self, index: int, tuning: Tuning, outside: Outside, rates: dict[str, float]) -> None:
         self.index, self.tuning = index, tuning
+        self.rates = rates
+        """The seconds for a workgroup of each kernel that has run here."""
         self.ledger = Ledger(index, tuning, outside)
         self.staging = Staging(self.ledger, tuning)
         self.ordinary, self.express = (

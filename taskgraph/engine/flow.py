@@ -149,19 +149,19 @@ class Flow:
             self.fail(*self.doomed.popleft())
 
     def finish(self, segment: Segment, start: int, stop: int) -> None:
-        unfinished, ids, succeeded = self.unfinished, range(start, stop), stop - start
-        for id in ids:
-            del unfinished[id]
+        ids, succeeded = range(start, stop), stop - start
+        deque(map(self.unfinished.pop, ids), maxlen=0)  # the quickest way to run through an iterator
         if segment.failures:
             succeeded -= sum(id in segment.failures for id in ids)
-        if segment.uses_host:
-            self._leave_host(segment, ids)
-        if self.dependents or self.watchers:
-            for id in ids:
-                for later, _ in self.dependents.pop(id, ()):
-                    self._open_gate(later, id)
-                for later in self.watchers.pop(id, ()):
-                    self.unblock(later)
+            self.host.remove([id for id in ids if not self._spoils(segment, id)])
+        else:
+            self.host.remove(ids)
+        for id in filter(self.dependents.__contains__, ids) if self.dependents else ():
+            for later, _ in self.dependents.pop(id):
+                self._open_gate(later, id)
+        for id in filter(self.watchers.__contains__, ids) if self.watchers else ():
+            for later in self.watchers.pop(id):
+                self.unblock(later)
         self._outside.finished(start, stop)
         self._settled(segment, succeeded)
         segment.unfinished -= stop - start
@@ -175,18 +175,18 @@ class Flow:
             failure.seen_at = min(failure.seen_at, id)
             for writer in self._spoilers.pop(failure, ()):
                 del self.spoiling[writer]
-                self.host.remove(writer)
+                self.host.remove([writer])
             failure = failure.parent
 
-    def _leave_host(self, segment: Segment, ids: range) -> None:
-        for id in ids:
-            failure = segment.failures.get(id)
-            unseen = failure and failure.kind is not Cancelled and failure.seen_at == NEVER
-            if failure and unseen and isinstance(segment.node(id), Fetch | Step):
-                self.spoiling[id] = failure
-                self._spoilers.setdefault(failure, []).append(id)
-            else:
-                self.host.remove(id)
+    def _spoils(self, segment: Segment, id: int) -> bool:
+        """Whether it has left host arrays unwritten. It then stays among their writers."""
+        failure = segment.failures.get(id)
+        unseen = failure and failure.kind is not Cancelled and failure.seen_at == NEVER
+        if not (failure and unseen and isinstance(segment.node(id), Fetch | Step)):
+            return False
+        self.spoiling[id] = failure
+        self._spoilers.setdefault(failure, []).append(id)
+        return True
 
     def _settled(self, segment: Segment, count: int) -> None:
         scope = segment.scope

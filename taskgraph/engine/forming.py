@@ -7,6 +7,7 @@ still pass it. With several devices, only kernels share a segment.
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from taskgraph.engine.devices import Device
@@ -41,6 +42,12 @@ from taskgraph.units import MiB
 _MOST_NODES, _MOST_BYTES = 256, 256 * MiB
 _ON_THE_QUEUE = (Send, Compute, Copy, Fill)
 _NEEDS_ONLY_THE_QUEUE = (Compute, Copy, Fill, Fetch)
+_KEPT_BY_THE_QUEUE = {
+    *product(_ON_THE_QUEUE, _NEEDS_ONLY_THE_QUEUE),
+    *product((*_ON_THE_QUEUE, Fetch), [Free]),
+}
+"""The kinds at the ends of an `after=` edge that costs nothing inside a segment."""
+_NO_CONFLICTS: Conflicts = (), ()
 _ON_THE_HOST = (Step, Signal, Join, Run)
 
 
@@ -69,51 +76,55 @@ class Forming:
             run = Segment(scope, declared, stop - 1)
             run.nodes_left = len(declared.nodes) - 1
             run.blockers = 1
-        segment: Segment | None = None
-        nbytes, meets_others = 0, False
+        segment: Any = None
         node: Any
-        for id, node in enumerate(declared.nodes, declared.first):
-            kind, conflicts, on_host, meets = type(node), None, False, False
+        nodes, first, late_uses = declared.nodes, declared.first, self._contents.late_uses
+        start, room, nbytes, meets_others = first, 0, 0, False  # the open segment can take ids up to `room`
+        for id, node in enumerate(nodes, first):
+            kind, edges = type(node), None
             if kind is Compute:
                 alone = node.launch.key not in self._compiled and not several
-            elif (kind is Send or kind is Fetch) and node.region is not None:
-                alone, on_host = several, not node.private
-                nbytes += node.region.form.nbytes
-                if on_host and (found := flow.host.add(id, node.region, kind is Send, kind is Fetch))[0]:
-                    conflicts = found
-                    alone = alone or not all(self._is_read_first(declared, each, node) for each in found[0])
             elif kind is Free:
-                alone = several or node.accesses[0][0] in self._contents.late_uses
+                alone = several or node.accesses[0][0] in late_uses
+            elif (kind is Send or kind is Fetch) and (region := node.region) is not None:
+                alone, nbytes = several, nbytes + region.form.nbytes
+                if not node.private and (found := flow.host.add(id, region, kind is Send, kind is Fetch))[0]:
+                    edges = found
+                    alone = alone or not all(self._is_read_first(declared, each, node) for each in found[0])
+                if nbytes >= _MOST_BYTES:
+                    room = 0
             else:
                 alone = several or (kind is not Copy and kind is not Fill)
-            has_edges = conflicts is not None
-            for earlier in after[id] if id in after else ():
-                if type(earlier) is int and segment is not None and earlier >= segment.first:
-                    alone = alone or not self._queue_suffices(declared.nodes[earlier - declared.first], node)
-                else:
-                    alone, has_edges = alone or self._is_awaited(earlier, node), True
+            if id in after:
+                for earlier in after[id]:
+                    if type(earlier) is not int or earlier < start:
+                        alone, edges = alone or self._is_awaited(earlier, node), edges or _NO_CONFLICTS
+                    elif several or (type(nodes[earlier - first]), kind) not in _KEPT_BY_THE_QUEUE:
+                        alone = alone or not self._queue_suffices(nodes[earlier - first], node)
+            if id < room and not (alone or edges or users):
+                continue
+
+            meets = False
             for access in node.accesses if users else ():
                 if (others := users.get(access[0])) is not None:
                     alone, meets = bool(alone or others.alone_writing or (access[4] and others.alone)), True
-
             if alone and segment is not None:
                 self._close(segment, id, meets_others)
                 segment = None
             if segment is None:
                 segment, meets_others = run if run and kind is Run else Segment(scope, declared, id), False
+                start, room = id, 0 if several else id + _MOST_NODES
                 if run is not None and segment is not run:
                     segment.run = run
             meets_others |= meets
-            if on_host:
-                segment.uses_host = True
-            if alone or has_edges or several:
+            if alone or edges or several:
                 segment.alone = alone
-                self._add_edges(segment, id, node, conflicts)
+                self._add_edges(segment, id, node, edges)
                 for earlier in awaited:
                     flow.depend(earlier, segment, id)
-            if alone or id - segment.first >= _MOST_NODES or nbytes >= _MOST_BYTES:
+            if alone or id - start >= _MOST_NODES or nbytes >= _MOST_BYTES:
                 self._close(segment, id + 1, meets_others or (alone and bool(users)))
-                segment, nbytes = None, 0
+                segment, start, room, nbytes = None, id + 1, 0, 0
         if segment is not None:
             self._close(segment, stop, meets_others)
 
@@ -161,10 +172,9 @@ class Forming:
                 weak = other and isinstance(earlier, int) and self._queue_suffices(other.node(earlier), node)
                 flow.depend(earlier, segment, id, until_done=not weak)
                 segment.in_order |= bool(weak)
-        if conflicts is not None:
+        if conflicts and conflicts[0]:
             self._order_on_host(segment, id, conflicts)
         if isinstance(node, Step | Run):
-            segment.uses_host = True
             for region in node.regions if isinstance(node, Step) else node.borrowed:
                 found = flow.host.add(id, region, True, isinstance(node, Step))
                 self._order_on_host(segment, id, found if isinstance(node, Step) else ((), ()))

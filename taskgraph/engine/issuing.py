@@ -124,6 +124,8 @@ class Issuer:
         for each in self._devices:
             each.line.traced = traced
             each.line.batch.traced |= traced
+        if segment.declared.tracing == "per kernel":
+            device.line.spans.clear()  # so that a kernel starts a batch
         obstacle: Obstacle = None if type(node) is Free else self._failure(segment, id, node, device)
         obstacle = obstacle or self._operations.by_kind[type(node)](segment, id, node, device)
         for each in self._devices:

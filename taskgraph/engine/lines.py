@@ -7,7 +7,8 @@ A device has one queue, yet a copy overlaps a kernel that comes after it in the 
 a long kernel hides the download that the batch before it made ready, and the upload for the batch after it.
 """
 
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from taskgraph.engine.batches import Batch, Block, Move, Operation, Span, Use
@@ -17,7 +18,7 @@ from taskgraph.engine.segments import Segment
 from taskgraph.engine.staging import Staging
 from taskgraph.engine.tuning import Tuning
 from taskgraph.engine.weave import weave
-from taskgraph.graph.buffers import Access
+from taskgraph.graph.buffers import Access, Storage
 from taskgraph.host.forms import Region
 from taskgraph.units import KiB
 
@@ -54,7 +55,7 @@ class Draft(Batch):
         self.movable: list[Move] = []
         """Transfers that can run at any point of the batch."""
         self.long_kernels: list[int] = []
-        self.workgroups: dict[str, int] = {}
+        self.workgroups: defaultdict[str, int] = defaultdict(int)
         self.parts: list[Part] = []
         self.spent: list[Block] = []
         """Staging that goes back to the pool when it is posted."""
@@ -77,6 +78,8 @@ class Line:
         """Expected for the batches that are closed and not finished."""
         self.spans: dict[tuple[Access, ...], tuple[Span, ...]] = {}
         """The buffers that kernels of the open batch have bound, so that a loop looks them up once."""
+        self.most_kernels, self.most_seconds = tuning.batch_kernels, tuning.batch_seconds
+        """For the open batch."""
         self.traced = False
         self._last_used = {"upload": 0, "download": 0}
 
@@ -100,6 +103,14 @@ class Line:
             batch.uploads += batch.movable
             batch.work += batch.downloads
             batch.movable, batch.downloads = [], []
+
+    def bind(self, accesses: tuple[Access, ...], resident: Mapping[Storage, Block]) -> tuple[Span, ...]:
+        spans: tuple[Span, ...] = ()
+        for storage, start, stop, _, writes in accesses:
+            self.use(block := resident[storage], writes)
+            spans += ((block, start, stop),)
+        self.spans[accesses] = spans
+        return spans
 
     def write(self, block: Block, operation: Operation) -> None:
         """Add an operation that only writes, as early as it can go."""
@@ -177,7 +188,7 @@ class Line:
         }
         self.seconds += batch.kernel_seconds + batch.copy_seconds + batch.host_seconds
         self.previous, self.batch = batch, Draft(batch.device, self.express, batch.number + 1)
-        self.batch.traced = self.traced
+        self.batch.traced, self.most_kernels = self.traced, self._tuning.batch_kernels
         self.spans.clear()
         if not (self._waves and batch.long_kernels and self.posted):
             self._post_previous()

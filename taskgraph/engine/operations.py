@@ -1,9 +1,11 @@
 """What each kind of node adds to a batch. Each method returns what stands in its way, if anything."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from taskgraph.engine.batches import Block, Move, Paint
+from taskgraph.engine.batches import Block, Move, Paint, Use
 from taskgraph.engine.devices import Device
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.memory.admission import Delay
@@ -12,6 +14,7 @@ from taskgraph.engine.memory.residency import Obstacle, Residency, host_is_full,
 from taskgraph.engine.placing import Placing
 from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Segment
+from taskgraph.engine.staging import LONG_TRANSFER
 from taskgraph.graph.buffers import Access
 from taskgraph.graph.nodes import Compute, Copy, Fetch, Fill, Free, Loan, Send
 from taskgraph.plan.costs import Costs
@@ -44,37 +47,34 @@ class Operations:
         }
 
     def _compute(self, segment: Segment, id: int, node: Compute, device: Device) -> Obstacle:
-        line, key, grid, count = device.line, node.launch.key, node.grid, node.workgroups
+        line = device.line
+        key = node.launch.key
         if key not in device.compiled:
             return self._await_compile(segment, id, node, device)
         if node.indirect:
-            if isinstance(found := self._outside.grid(id, device.index), Exception):
-                return Failure.of(node, segment.scope.owner, found)
-            grid, count = found, found[0] * found[1] * found[2]
-        batch, tuning = line.batch, device.tuning
-        if batch.kernels >= tuning.batch_kernels or batch.kernel_seconds >= tuning.batch_seconds:
+            if isinstance(grid := self._outside.grid(id, device.index), Exception):
+                return Failure.of(node, segment.scope.owner, grid)
+            node = replace(node, grid=grid, workgroups=math.prod(grid))
+        if line.batch.kernels >= line.most_kernels:
             line.close()
-        if count:
-            timed_alone = segment.declared.tracing == "per kernel"
-            if timed_alone or (spans := line.spans.get(node.accesses)) is None:
+        if count := node.workgroups:
+            if (spans := line.spans.get(node.accesses)) is None:
                 if obstacle := self._bring(segment, id, node.accesses, device):
                     return obstacle
-                if timed_alone:
+                if segment.declared.tracing == "per kernel":
                     line.close()
-                found_spans = []
-                for storage, start, stop, _, writes in node.accesses:
-                    line.use(block := device.resident[storage], writes)
-                    found_spans.append((block, start, stop))
-                spans = line.spans[node.accesses] = tuple(found_spans)
+                spans = line.bind(node.accesses, device.resident)
+            rates = device.rates
+            seconds = rates[key] * count if key in rates else self._costs.kernel(key, count, device.index)
             batch = line.batch
-            rate = self._costs.rates[device.index].get(key)
-            seconds = self._costs.kernel(key, count, device.index) if rate is None else rate * count
             if seconds >= _HIDES_A_COPY:
                 batch.long_kernels.append(len(batch.work))
                 batch.long_seconds += seconds
-            batch.work.append((id, node.launch, spans, grid, node.values))
+            batch.work.append((id, node.launch, spans, node.grid, node.values))
+            batch.workgroups[key] += count
             batch.kernel_seconds += seconds
-            batch.workgroups[key] = batch.workgroups.get(key, 0) + count
+            if batch.kernel_seconds >= line.most_seconds:
+                line.most_kernels = 0
         line.batch.kernels += 1
         return None
 
@@ -88,15 +88,19 @@ class Operations:
 
     def _send(self, segment: Segment, id: int, node: Send, device: Device) -> Obstacle:
         storage, start, stop, _, _ = access = node.accesses[0]
-        line, nbytes = device.line, stop - start
-        if nbytes and (obstacle := self._bring_for_transfer(segment, id, node, device, "upload")):
+        line, nbytes, region = device.line, stop - start, node.region
+        if nbytes and (obstacle := self._bring(segment, id, node.accesses, device)):
             return obstacle
-        if node.region is None and not segment.returned:
-            return self._call_to_fill(segment, id, access, device)
+        if nbytes >= LONG_TRANSFER and self._awaits_staging(segment, device, "upload", nbytes):
+            return Delay.SHORT
+        if region is None:
+            if not segment.returned:
+                return self._call_to_fill(segment, id, access, device)
+            region = segment.region
         if not nbytes:
             return None
         block = device.resident[storage]
-        if (region := node.region or segment.region) is not None:
+        if region is not None:
             line.upload(
                 id, region, block, start, nbytes, not (region.sample is None or segment.awaits_writer)
             )
@@ -133,19 +137,22 @@ class Operations:
         line, nbytes, region = device.line, stop - start, node.region
         if not nbytes:
             return None
-        if obstacle := self._bring_for_transfer(segment, id, node, device, "download"):
+        if obstacle := self._bring(segment, id, node.accesses, device):
             return obstacle
-        if region is None and (block := device.staging.borrow("download", nbytes + start % 4)):
+        if nbytes >= LONG_TRANSFER and self._awaits_staging(segment, device, "download", nbytes):
+            return Delay.SHORT
+        if region is not None:
+            line.download(id, region, device.resident[storage], start, nbytes)
+            line.batch.transferred += nbytes * node.counted
+        elif block := device.staging.borrow("download", nbytes + start % 4):
             segment.staging = block
             line.add_staging(line.batch, block)
             line.read_out(id, device.resident[storage], start, nbytes, block, start % 4)
-        else:
-            if region is None:
-                region = segment.region = self._outside.host_memory(nbytes)
-            if region is None:
-                return host_is_full(segment, id, nbytes)
+        elif region := self._outside.host_memory(nbytes):
+            segment.region = region
             line.download(id, region, device.resident[storage], start, nbytes)
-        line.batch.transferred += nbytes * (node.counted and node.region is not None)
+        else:
+            return host_is_full(segment, id, nbytes)
         return None
 
     def _copy(self, segment: Segment, id: int, node: Copy, device: Device) -> Obstacle:
@@ -200,7 +207,7 @@ class Operations:
         return None
 
     def _free(self, segment: Segment, id: int, node: Free, device: Device) -> Obstacle:
-        self._contents.drop(node.accesses[0].storage)
+        self._contents.drop(node.accesses[0][0])
         return None
 
     def _loan(self, segment: Segment, id: int, node: Loan, device: Device) -> Obstacle:
@@ -215,30 +222,22 @@ class Operations:
         return None
 
     def _bring(self, segment: Segment, id: int, accesses: Sequence[Access], device: Device) -> Obstacle:
-        resident, contents = device.resident, self._contents
         for access in accesses:
-            if access[0] not in resident:
+            if access[0] not in device.resident and not self._residency.reuse(segment, id, access, device):
                 obstacle = self._residency.bring(segment, id, accesses, device)
                 if segment.declared.tracing and obstacle is not Delay.TURN:
                     self._outside.note("short" if isinstance(obstacle, Delay) else "fed", id, device.index)
                 if obstacle is not None:
                     return obstacle
                 break
-        if contents.backups or self._placing is not None:
+        if self._contents.backups or self._placing is not None:
             for access in accesses:
                 if access.writes:
-                    contents.written(access.storage, device)
+                    self._contents.written(access.storage, device)
         return None
 
-    def _bring_for_transfer(
-        self, segment: Segment, id: int, node: Send | Fetch, device: Device, use: Any
-    ) -> Obstacle:
-        if obstacle := self._bring(segment, id, node.accesses, device):
-            return obstacle
-        _, start, stop, _, _ = node.accesses[0]
-        if not segment.returned and device.staging.is_worth_waiting(use, stop - start) and device.is_busy:
-            return Delay.SHORT
-        return None
+    def _awaits_staging(self, segment: Segment, device: Device, use: Use, nbytes: int) -> bool:
+        return not segment.returned and device.staging.is_worth_waiting(use, nbytes) and device.is_busy
 
     def _command(self, operation: Move | Paint, access: Access, device: Device) -> None:
         line, profile = device.line, device.tuning.profile

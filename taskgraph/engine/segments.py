@@ -38,7 +38,6 @@ class Segment:
     run: "Segment | None" = None
     in_order = False
     """It must not take the express line."""
-    uses_host = False
     awaits_writer = False
     """An earlier node writes its source, so what that held at the call means nothing."""
 

@@ -11,7 +11,8 @@ from taskgraph.engine.tuning import Tuning
 from taskgraph.units import KiB, MiB
 
 RESERVE_BLOCK = 48 * KiB
-_SMALLEST, _SMALL = 64 * KiB, MiB
+LONG_TRANSFER = MiB
+_SMALLEST = 64 * KiB
 
 
 class Staging:
@@ -33,7 +34,7 @@ class Staging:
 
     def is_worth_waiting(self, use: Use, wanted: int) -> bool:
         """Whether only blocks that are still in use stand between a long transfer and proper staging."""
-        if wanted < _SMALL or self._size(wanted) < _SMALLEST or self._ledger.bytes[use] > RESERVE_BLOCK:
+        if self._size(wanted) < _SMALLEST or self._ledger.bytes[use] > RESERVE_BLOCK:
             return False
         if (block := self.find(use, wanted)) is not None:
             self.release(block)
@@ -55,7 +56,11 @@ class Staging:
 
     def _size(self, wanted: int) -> int:
         spare = max(self._ledger.capacity - self._ledger.live, 4) // 4
-        return min(_SMALL if wanted <= _SMALL else spare, 1 << spare.bit_length() - 1, self._tuning.piece)
+        return min(
+            LONG_TRANSFER if wanted <= LONG_TRANSFER else spare,
+            1 << spare.bit_length() - 1,
+            self._tuning.piece,
+        )
 
     def find(self, use: Use, wanted: int) -> Block | None:
         """A block of the right size if one can be had, else one of any size that the pool has."""

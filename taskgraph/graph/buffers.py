@@ -92,6 +92,7 @@ class Buffer:
         "__weakref__",
         "_base",
         "_dtype",
+        "_form",
         "_need",
         "_reading",
         "_release",
@@ -116,6 +117,7 @@ class Buffer:
         self._base = base
         self._shape = shape
         self._dtype = storage.dtype
+        self._form = storage.dtype, shape
         self._start = start
         self._stop = stop
         self._reading: Access | None = None

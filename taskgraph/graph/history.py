@@ -1,6 +1,7 @@
 """The edges that follow from reads and writes of one device buffer."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Generic, TypeVar
 
 from taskgraph.graph.buffers import Access
@@ -18,7 +19,7 @@ class History(Generic[N]):
     avoids that: it makes one node that follows several, and stands for them.
     """
 
-    __slots__ = ("_join", "_part_writers", "_parts", "_readers", "_writer")
+    __slots__ = ("_join", "_part_writers", "_parts", "_readers", "_wide_readers", "_writer")
 
     def __init__(self, join: Callable[[list[N]], N] | None = None) -> None:
         self._join = join
@@ -27,6 +28,8 @@ class History(Generic[N]):
         self._parts: Ranges[dict[N, bool]] | None = None
         """Since the last write of it all: who uses each piece, and whether they write."""
         self._part_writers: dict[N, None] = {}
+        self._wide_readers: dict[N, list[tuple[int, int]]] = {}
+        """Of parts that span many pieces. Entering each in all of those would take quadratic time."""
 
     def add(self, node: N, access: Access) -> list[N]:
         """Record an access, and return the nodes that it must follow. `node` itself may be among them."""
@@ -41,6 +44,8 @@ class History(Generic[N]):
         earlier += self._readers
         if self._parts is not None:
             earlier += [other for _, _, users in self._parts.pieces() for other in users]
+            earlier += self._wide_readers
+            self._wide_readers = {}
         self._writer, self._readers, self._parts, self._part_writers = node, {}, None, {}
         return earlier
 
@@ -50,6 +55,7 @@ class History(Generic[N]):
             self._writer = None
         self._readers.pop(node, None)
         self._part_writers.pop(node, None)
+        self._wide_readers.pop(node, None)
         if self._parts is not None and access.nbytes < access.storage.nbytes:
             for users in self._parts.overlapping(access.start, access.stop):
                 users.pop(node, None)
@@ -59,15 +65,19 @@ class History(Generic[N]):
         if writes:
             earlier = [other for users in parts.overlapping(start, stop) for other in users]
             earlier += self._joined(self._readers, node)
+            for other, ranges in self._wide_readers.items():
+                earlier += [other for first, end in ranges if first < stop and start < end]
             parts.set(start, stop, {node: True})
             self._part_writers[node] = None
             return earlier
-        earlier = []
-        for users in parts.within(start, stop):
-            # A piece's writer, if it has one, stands first.
-            earlier += [other for other, wrote in [next(iter(users.items()), (node, False))] if wrote]
-            users.setdefault(node, False)
-        return earlier
+        pieces = list(parts.overlapping(start, stop))
+        if len(pieces) > _MOST_FOLLOWED:
+            self._wide_readers.setdefault(node, []).append((start, stop))
+        else:
+            for users in parts.within(start, stop):
+                users.setdefault(node, False)
+        # A piece's writer, if it has one, stands first.
+        return [other for users in pieces for other, wrote in islice(users.items(), 1) if wrote]
 
     def _joined(self, nodes: dict[N, None], asking: N) -> list[N]:
         if self._join is not None and len(nodes) > _MOST_FOLLOWED and asking not in nodes:

@@ -83,22 +83,20 @@ class Kernel:
         return self._interface.workgroup_bytes
 
     def __call__(self, /, *unnamed: NoReturn, **bindings: Any) -> "Call":
-        if unnamed:
-            example = ", ".join(f"{binding.name}=..." for binding in self._used)
-            raise UsageError(f"bindings go by their WGSL names, as in kernel({example})")
-        if len(bindings) != len(self._slots):
-            self._check_names(bindings)
-            bindings = {name: bindings[name] for name, _, _ in self._slots}
+        if unnamed or len(bindings) != len(self._slots):
+            bindings = self._check_names(bindings, unnamed)
         accesses: tuple[Access, ...] = ()
         values: tuple[Any, ...] = ()
         uniforms: tuple[str, ...] = ()
         need = 0
         for name, binding, accepted in self._slots:
-            if name not in bindings:
-                self._check_names(bindings)
-            value = bindings[name]
+            try:
+                value = bindings[name]
+            except KeyError:
+                value = None
+                self._check_names(bindings, ())
             if type(value) is Buffer:
-                if (value._dtype, value._shape) not in accepted:
+                if value._form not in accepted:
                     self._check_buffer(binding, value, accepted)
                 if binding.writes:
                     accesses += (value._updating or value._access(True, True),)
@@ -125,17 +123,25 @@ class Kernel:
             accesses[0][0] is accesses[1][0] if count == 2 else len(set(map(_storage, accesses))) < count
         ):
             launch.check_aliases(accesses)
-        return Call(launch, accesses, values, need, bindings)
+        call = Call()  # a constructor would take longer than these lines do
+        call._launch, call._accesses, call._values = launch, accesses, values
+        call._need, call._handles = need, bindings
+        return call
 
-    def _check_names(self, given: Mapping[str, object]) -> None:
+    def _check_names(self, given: Mapping[str, object], unnamed: tuple[object, ...]) -> dict[str, object]:
+        """Returns those that the entry point uses."""
+        if unnamed:
+            example = ", ".join(f"{binding.name}=..." for binding in self._used)
+            raise UsageError(f"bindings go by their WGSL names, as in kernel({example})")
         known = self._interface.bindings
         for name in given:
             if name not in known:
                 close = difflib.get_close_matches(name, known, 1)
                 hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(known) or 'none'}"
-                raise UsageError(f"kernel {self._name!r} has no binding {name!r}: {hint}")
+                raise UsageError(f"kernel {self._name!r} has no binding {name!r}: {hint}") from None
         if missing := [f"{b.name!r} ({b.type})" for b in self._used if b.name not in given]:
-            raise UsageError(f"kernel {self._name!r} is missing a value for {', '.join(missing)}")
+            raise UsageError(f"kernel {self._name!r} is missing a value for {', '.join(missing)}") from None
+        return {binding.name: given[binding.name] for binding in self._used}
 
     def _check_buffer(self, binding: Binding, buffer: Buffer, accepted: set[object]) -> None:
         if binding.space == "immediate":
@@ -143,7 +149,7 @@ class Kernel:
         binding.check(buffer._dtype, buffer._shape)
         if len(accepted) >= _REMEMBERED_CHECKS:
             accepted.clear()
-        accepted.add((buffer._dtype, buffer._shape))
+        accepted.add(buffer._form)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"version": 1, "recipe": self._recipe}
@@ -190,14 +196,12 @@ class Call:
 
     __slots__ = ("_accesses", "_handles", "_launch", "_need", "_values")
 
-    def __init__(
-        self, launch: Launch, accesses: tuple[Access, ...], values: Values, need: int, handles: object
-    ) -> None:
-        self._launch = launch
-        self._accesses = accesses
-        self._values = values
-        self._need = need
-        self._handles = handles  # keeps the buffers from being freed
+    _launch: Launch
+    _accesses: tuple[Access, ...]
+    _values: Values
+    _need: int
+    _handles: object
+    """Keeps the buffers from being freed."""
 
     def __repr__(self) -> str:
         return f"<Call of {self._launch.shader.name}>"

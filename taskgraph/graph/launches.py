@@ -26,10 +26,12 @@ class Shader:
 class Launch:
     """A shader, and which of its bindings take a buffer and which a value."""
 
-    __slots__ = ("buffers", "key", "recipe", "shader", "values", "width")
+    __slots__ = ("buffers", "key", "last_grid", "recipe", "shader", "values", "width")
 
     def __init__(self, shader: Shader, uniforms: tuple[str, ...], recipe: Any) -> None:
         self.shader, self.key, self.width = shader, shader.key, shader.interface.workgroup_size[0]
+        self.last_grid = 0, 1, 1
+        """A loop's nodes share it, which leaves the garbage collector less to do."""
         self.recipe = recipe
         """What the kernel is pickled as."""
         self.buffers = [b for b in shader.used if b.space == "storage" or b.name in uniforms]

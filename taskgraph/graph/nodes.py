@@ -15,6 +15,8 @@ from taskgraph.host.forms import Region
 
 Grid = tuple[int, int, int]
 Function = Callable[[Array], Any]
+Parts = tuple[str | None, Origin, tuple[Access, ...], tuple[int, ...], np.dtype[Any], Any]
+"""The leading fields of an `Upload` or a `Download`. A scheduler needs neither node for an array."""
 
 # A long list given to a host step most likely collects results, and each step would follow them all.
 _LARGEST_SEARCHED = 32

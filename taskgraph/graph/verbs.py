@@ -7,7 +7,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,15 +19,14 @@ from taskgraph.graph.launches import Launch
 from taskgraph.graph.nodes import (
     Compute,
     Copy,
-    Download,
     Fill,
     Free,
     Function,
     Grid,
     Host,
     Node,
+    Parts,
     ResultOf,
-    Upload,
 )
 from taskgraph.graph.origin import caller, place
 from taskgraph.host.arrays import as_array, as_source, as_target, fill_pattern, layout
@@ -65,10 +64,10 @@ class Verbs(ABC, Generic[E]):
         """Add a node that has been checked, and holds none of the user's objects."""
 
     @abstractmethod
-    def _declare_upload(self, node: Upload, after: Sequence[E], copy: bool) -> E: ...
+    def _declare_upload(self, parts: Parts, after: Sequence[E], copy: bool) -> E: ...
 
     @abstractmethod
-    def _declare_download(self, node: Download, after: Sequence[E]) -> E: ...
+    def _declare_download(self, parts: Parts, after: Sequence[E], answer: Any, counted: bool) -> E: ...
 
     @abstractmethod
     def _declare_host(self, node: Host, after: Sequence[E]) -> E: ...
@@ -103,8 +102,9 @@ class Verbs(ABC, Generic[E]):
         buffer = self.buffer(data.shape, data.dtype, name=name, device=device)
         storage, shape, dtype = buffer._storage, buffer._shape, buffer._dtype
         accesses = (buffer._access(False, True),)
-        node = Upload(None, storage.origin, accesses, shape, dtype, as_source(data, shape, dtype))
-        self._declare_upload(node, (), copy)
+        self._declare_upload(
+            (None, storage.origin, accesses, shape, dtype, as_source(data, shape, dtype)), (), copy
+        )
         return buffer
 
     def copy_in(
@@ -124,14 +124,15 @@ class Verbs(ABC, Generic[E]):
         """
         access = self._access(buffer, False, True)
         earlier = () if after is None else self._events(after)
-        if isinstance(source, Handle):
+        dtype, shape = buffer._form
+        if type(source) is np.ndarray or not (isinstance(source, Input | Handle) or callable(source)):
+            source = as_source(source, shape, dtype)
+        elif isinstance(source, Handle):
             raise UsageError(
                 "copy_in takes data, not an event: give it a function that fills the array that it gets, "
                 "or let host(function, array) fill an array, and copy that in"
             )
-        shape, dtype = buffer._shape, buffer._dtype
-        data = source if isinstance(source, Input) or callable(source) else as_source(source, shape, dtype)
-        return self._declare_upload(Upload(name, caller(), (access,), shape, dtype, data), earlier, copy)
+        return self._declare_upload((name, caller(), (access,), shape, dtype, source), earlier, copy)
 
     def compute(
         self,
@@ -159,7 +160,8 @@ class Verbs(ABC, Generic[E]):
         earlier = () if after is None else self._events(after)
         if type(threads) is int and threads >= 0:
             widest = count = -(-threads // launch.width)
-            grid = count, 1, 1
+            if (grid := launch.last_grid)[0] != count:
+                grid = launch.last_grid = count, 1, 1
         elif isinstance(workgroups, Buffer):
             node = Compute(name, caller(), accesses, launch, call._values, (1, 1, 1), 1, True)
             self._check_node(node)
@@ -180,8 +182,9 @@ class Verbs(ABC, Generic[E]):
         if counts.dtype != np.uint32 or counts.size != 3:
             raise UsageError(f"a buffer given as workgroups= holds three uint32; this is {counts!r}")
         access = self._access(counts, True, False)
-        node = Download("read workgroups", caller(), (access,), (3,), counts.dtype, None, counted=False)
-        return self._declare_download(node, ())
+        return self._declare_download(
+            ("read workgroups", caller(), (access,), (3,), counts.dtype, None), (), None, False
+        )
 
     def copy_out(
         self,
@@ -196,10 +199,11 @@ class Verbs(ABC, Generic[E]):
         If `out` is a function, it is called once with the data, and the result is what it returns.
         """
         access = self._access(buffer, True, False)
-        node = Download(name, caller(), (access,), buffer._shape, buffer._dtype, out)
-        if not (out is None or isinstance(out, Output) or callable(out)):
-            node.target, node.answer = as_target(out, node.shape, node.dtype), out
-        return self._declare_download(node, () if after is None else self._events(after))
+        (dtype, shape), answer = buffer._form, None
+        if not (out is None or type(out) is Output or callable(out)):
+            out, answer = as_target(out, shape, dtype), out
+        earlier = () if after is None else self._events(after)
+        return self._declare_download((name, caller(), (access,), shape, dtype, out), earlier, answer, True)
 
     def copy(
         self, source: Buffer, into: Buffer, *, after: E | Iterable[E] | None = None, name: str | None = None
@@ -221,7 +225,7 @@ class Verbs(ABC, Generic[E]):
 
     def free(self, buffer: Buffer, *, after: E | Iterable[E] | None = None, name: str | None = None) -> E:
         """Release a buffer once its declared uses, and `after`, have ended in any way."""
-        storage = _storage_of(buffer)
+        storage = buffer._storage if type(buffer) is Buffer else _refuse(buffer)
         if buffer._base is not None:
             raise UsageError("a view cannot be freed by itself: free the buffer that it was taken from")
         if storage.owner is not self._owner:
@@ -254,7 +258,7 @@ class Verbs(ABC, Generic[E]):
         return self._declare_host(node, (*self._events(events), *self._events(after)))
 
     def _access(self, buffer: Buffer, reads: bool, writes: bool) -> Access:
-        storage = _storage_of(buffer)
+        storage = buffer._storage if type(buffer) is Buffer else _refuse(buffer)
         if storage.owner is not self._owner or storage.freed:
             self._check_usable(storage)
         return buffer._access(reads, writes)
@@ -303,9 +307,7 @@ def _check_possible(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         raise UsageError(f"NumPy cannot make an array of the shape {shape}: {error}") from None
 
 
-def _storage_of(buffer: object) -> Storage:
-    if isinstance(buffer, Buffer):
-        return buffer._storage
+def _refuse(buffer: object) -> NoReturn:
     hint = ": give the input a shape and a dtype" if isinstance(buffer, Input) else ""
     raise UsageError(f"expected a Buffer, as made by buffer() or upload(), not {type(buffer).__name__}{hint}")
 

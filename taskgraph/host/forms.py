@@ -6,6 +6,7 @@ The engine and the executors see only these. Whoever makes a region keeps its ar
 import ctypes
 import math
 import random
+import struct
 import weakref
 from functools import lru_cache
 from types import SimpleNamespace
@@ -48,6 +49,10 @@ class Form:
         self._places = self._sampled_bytes()
         width = dtype.itemsize if self._samples_elements else 1
         places = self._places[::width]
+        if self._samples_elements:
+            # NumPy's `take` lets go of the GIL for an instant, which starves a thread that waits for it.
+            gaps = np.diff(places, prepend=-width) - width
+            self._read_elements = struct.Struct("".join(f"{gap}x{width}s" for gap in gaps)).unpack_from
         head = [unit, len(axes), len(fields), len(places), width, *(word for axis in axes for word in axis)]
         self._table = np.concatenate([head, places, fields.ravel()], dtype=np.int64)
         self.table_address = address_of(self._table)
@@ -64,7 +69,7 @@ class Form:
     def sample(self, array: Array) -> bytes:
         """The bytes of a few elements, without padding. They differ only if the array has changed."""
         if self._samples_elements:
-            return array.take(self._elements).tobytes()
+            return b"".join(self._read_elements(array))
         return bytes(self._bytes(address_of(array))[self._places - self.low])
 
     def _bytes(self, address: int) -> Array:
@@ -92,7 +97,7 @@ class Form:
         size = math.prod(self.shape)
         if size <= _SAMPLES:
             return np.arange(size)
-        return np.array([0, *(int(place * size) for place in _SAMPLE_PLACES), size - 1])
+        return np.unique([0, *(int(place * size) for place in _SAMPLE_PLACES), size - 1])
 
     def _sampled_bytes(self) -> Array:
         if not len(self._elements):

@@ -5,7 +5,7 @@ Those are kept in a sorted list. Anything else goes to `HostOrder`, along with t
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from taskgraph.host.forms import Region
 from taskgraph.host.regions import HostOrder
@@ -30,7 +30,7 @@ class PendingAccesses:
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._runs: dict[int, _Run] = {}
-        self._used: dict[int, list[_Run]] = {}
+        self._used: dict[int, tuple[_Run, ...]] = {}
         self._others: HostOrder[int] = HostOrder()
         self._low = self._high = 0
         """Bounds of all the others."""
@@ -48,7 +48,13 @@ class PendingAccesses:
             return self._add_other(node, region, reads, writes)
         if (run is None or run.end != end) and (run := self._open(start, end)) is None:
             return self._add_other(node, region, reads, writes)
-        self._used.setdefault(node, []).append(run)
+        self._used[node] = (*self._used[node], run) if node in self._used else (run,)
+        if not (run.writer or (writes and run.readers)):
+            if writes:
+                run.writer = node, region
+            else:
+                run.readers[node] = region
+            return _NONE
         writers = [run.writer[0]] if run.writer and run.writer[0] != node else ()
         if not writes:
             run.readers[node] = region
@@ -63,18 +69,20 @@ class PendingAccesses:
     def is_written(self, region: Region) -> bool:
         """Whether a pending node writes any of it."""
         _, writers = self.add(0, region, True, False)
-        self.remove(0)
+        self.remove([0])
         return bool(writers)
 
-    def remove(self, node: int) -> None:
-        for run in self._used.pop(node, ()):
-            if run.writer and run.writer[0] == node:
-                run.writer = None
-            run.readers.pop(node, None)
-        if self._high:
-            self._others.remove(node)
-            if not self._others:
-                self._low = self._high = 0
+    def remove(self, nodes: Iterable[int]) -> None:
+        used = self._used
+        for node in filter(used.__contains__, nodes) if used else ():
+            for run in used.pop(node):
+                run.readers.pop(node, None)
+                if run.writer and run.writer[0] == node:
+                    run.writer = None
+            if self._high:
+                self._others.remove(node)
+                if not self._others:
+                    self._low = self._high = 0
 
     def _open(self, start: int, end: int) -> _Run | None:
         """A new run, unless it would overlap one that is in use."""
@@ -108,7 +116,7 @@ class PendingAccesses:
 
     def _add_other(self, node: int, region: Region, reads: bool, writes: bool) -> Conflicts:
         self._move_to_others(region.address + region.form.low, region.address + region.form.high)
-        self._used.setdefault(node, [])
+        self._used.setdefault(node, ())
         return self._register(node, region, reads, writes)
 
     def _register(self, node: int, region: Region, reads: bool, writes: bool) -> Conflicts:

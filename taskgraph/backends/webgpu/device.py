@@ -103,7 +103,9 @@ class WebGpuDevice:
             # Half of them drain. More would wait for each other in the system, on a new array's or file's pages.
             for count in range(copy_threads):
                 drains = count < max(copy_threads // 2, 4)
-                self._start_thread(self._executor.serve_copies if drains else self._executor.serve_fills, "copy")
+                self._start_thread(
+                    self._executor.serve_copies if drains else self._executor.serve_fills, "copy"
+                )
 
     def validate(self, shader: Shader) -> None:
         with suppress(wgpu.GPUError):  # the device is lost, and the node will say so
@@ -219,7 +221,8 @@ class WebGpuDevice:
 
     def stop(self) -> None:
         """Nothing touches host arrays or staging afterwards."""
-        self._executor.stop()
+        if hasattr(self, "_executor"):  # Ctrl-C can keep it from starting
+            self._executor.stop()
         for thread in self._threads:
             thread.join()
 

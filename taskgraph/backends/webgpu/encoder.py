@@ -5,7 +5,9 @@ buffer and the `splice` kernel. Uniform values travel with their submission, and
 own by a dynamic offset. When there is no room for more, what has been recorded is submitted early.
 """
 
+import dataclasses
 import functools
+import operator
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,6 +25,7 @@ _OFFSET_ALIGNMENT = 256  # suits every device
 _HELPER_SPAN = 32 * MiB  # within every device's limits on a binding and on workgroups
 _BYTES_A_WORKGROUP = 1024
 _ZEROED_IN_THE_PASS = 256 * KiB  # a clear command would end the pass, which costs more than this does
+_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Move)))
 
 
 @functools.cache
@@ -35,13 +38,13 @@ class Encoder:
         self, bindings: Bindings, handles: Mapping[Block, int], values: Block, scratch: Block, alignment: int
     ) -> None:
         self._bindings, self._handles, self._values, self._scratch = bindings, handles, values, scratch
-        self._padding = [bytes(-length % alignment) for length in range(alignment)]
+        self._alignment = alignment
         self._lists = Lists()
         self._submitted = self._tag = 0
 
     def encode(self, operations: Sequence[Operation], lists: Lists) -> None:
         self._lists, self._submitted, after_kernel = lists, 0, False
-        commands, addresses = lists.commands, self._bindings.addresses
+        commands, addresses, handles = lists.commands, self._bindings.addresses, self._handles
         for operation in operations:
             if type(operation) is tuple:
                 tag, launch, spans, (x, y, z), values = operation
@@ -50,29 +53,29 @@ class Encoder:
                 commands += DISPATCH, tag, binding, x, y, z, at
                 after_kernel = True
                 continue
-            assert isinstance(operation, Move | Paint)
-            self._tag = operation.tag
-            if isinstance(operation, Paint):
+            if type(operation) is Paint:
+                self._tag = operation.tag
                 self._paint(operation.target, operation.start, operation.nbytes, operation.pattern)
                 continue
-            if operation.beside and after_kernel:
+            tag, source, source_start, target, start, nbytes, beside = _fields(operation)
+            if beside and after_kernel:
                 # A new pass takes the next kernel's barrier to its start, ahead of this copy.
                 commands += END_PASS, 0, 0, 0, 0, 0, 0
-            move = self._stream if operation.beside else self._move
-            move(
-                operation.source, operation.source_start, operation.target, operation.start, operation.nbytes
-            )
+            if beside or source is target or (source_start | start | nbytes) % 4:
+                self._tag = tag
+                (self._stream if beside else self._move)(source, source_start, target, start, nbytes)
+            else:
+                commands += COPY, tag, handles[source], source_start, handles[target], start, nbytes
             after_kernel = False
 
     def end(self) -> None:
         self._submit(len(self._lists.values))
 
     def _add_values(self, values: Sequence[bytes]) -> int:
-        data, padding = self._lists.values, self._padding
+        data = self._lists.values
         start = len(data)
         for value in values:
-            data += value
-            data += padding[len(value) % len(padding)]
+            data += value.ljust(len(value) + -len(value) % self._alignment, b"\0")
         if len(data) - self._submitted > PARAMETER_BYTES:
             self._submit(start)
         return start - self._submitted

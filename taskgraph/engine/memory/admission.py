@@ -90,12 +90,15 @@ class Admission:
             scope.level = scope.peak = scope.issued_level = 0
         self._promise(scope)
 
+    def has_plenty(self, ledger: Ledger, need: int) -> bool:
+        roomy = ledger.live + need + self.promised <= ledger.capacity * BUFFER_SHARE
+        return roomy and not (self._short or self._new)
+
     def may_take(self, segment: Segment, ledger: Ledger, need: int, forced: bool) -> Delay | None:
         scope = segment.scope
         if segment.accesses is None:
             # It is tried as it is declared, when nothing is known of what follows.
-            roomy = ledger.live + need + self.promised <= ledger.capacity * BUFFER_SHARE
-            if not roomy or self._short or self._new:
+            if not self.has_plenty(ledger, need):
                 return Delay.TURN
             scope.started = True
             return None

@@ -38,6 +38,25 @@ class Residency:
         """Even so, memory that is on loan or that other scopes hold may yet come back."""
         self.borrower_waits = False
 
+    def reuse(self, segment: Segment, id: int, access: Access, device: Device) -> bool:
+        """The usual way to bring one buffer: it is new, memory is plentiful, and the pool has a block for it."""
+        storage, start, stop, reads, _ = access
+        if (
+            segment.accesses is not None
+            or self._contents.backups
+            or storage.adopted
+            or storage.last_node < id
+        ):
+            return False
+        size = (storage.nbytes + 3) & ~3
+        if ("buffer", size) not in device.ledger.pool or not self._admission.has_plenty(device.ledger, size):
+            return False
+        if (block := self._block(device, size, not reads)) is None:
+            return False
+        segment.scope.started = True
+        self._contents.hold(storage, device, block, id, not reads and stop - start == storage.nbytes)
+        return True
+
     def bring(self, segment: Segment, id: int, accesses: Sequence[Access], device: Device) -> Obstacle:
         contents, resident, ledger = self._contents, device.resident, device.ledger
         segment.next = id
@@ -57,7 +76,7 @@ class Residency:
                 del absent[storage]
             else:
                 need += (storage.nbytes + 3) & ~3
-        may_ask_again = True
+        may_ask_again, for_upload = True, type(segment.node(id)) is Send
         while absent:
             if obstacle := self._admission.may_take(segment, ledger, need, self.forced):
                 return obstacle
@@ -75,9 +94,7 @@ class Residency:
                 may_ask_again, ledger.ceiling = False, ledger.limit
             ceiling = ledger.ceiling
             for storage in list(absent):
-                if (
-                    block := self._block(device, (storage.nbytes + 3) & ~3, type(segment.node(id)) is Send)
-                ) is None:
+                if (block := self._block(device, (storage.nbytes + 3) & ~3, for_upload)) is None:
                     if ledger.ceiling == ceiling:
                         return Delay.SHORT  # until the blocks in its way can be destroyed
                     break
@@ -158,21 +175,19 @@ class Residency:
         """Any pooled block is right. But one that the open batches use would keep transfers from overlapping."""
         ledger, line = device.ledger, device.line
         if alike := ledger.pool.get(("buffer", size)):
-            newest = not (for_upload or line.express) and alike[-1].downloading is not line.batch
-            block = alike[-1 if newest else 0]
             if for_upload:
-                in_the_way = block.batch is line.batch or (
-                    line.previous is not None and block.batch is line.previous
-                )
+                newest, last = False, alike[0].batch
+                in_the_way = last is line.batch or (last is line.previous and last is not None)
             else:
-                in_the_way = block.downloading is line.batch
-            in_the_way |= line.express and block.used > ledger.finished
+                newest = not line.express and alike[-1].downloading is not line.batch
+                in_the_way = not newest and alike[0].downloading is line.batch
+            in_the_way = in_the_way or (line.express and alike[0].used > ledger.finished)
             if in_the_way and len(alike) <= min(2 * device.tuning.piece // size, _MOST_SPARE_BLOCKS):
                 for_staging = max(device.tuning.ring - ledger.bytes["upload"] - ledger.bytes["download"], 0)
                 if spare := ledger.allocate("buffer", size, optional=True, leaving=for_staging):
                     device.allocations += 1
                     return spare
-            if ("buffer", size) in ledger.pool:
+            if alike:
                 device.reuses += 1
                 return ledger.reuse("buffer", size, newest)
         new = ledger.allocate("buffer", size)
