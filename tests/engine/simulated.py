@@ -4,16 +4,17 @@ import dataclasses
 import random
 
 import taskgraph as tg
-from taskgraph.engine.protocol import Setting
 from taskgraph.driver.simulation import Simulation
+from taskgraph.engine.protocol import Setting
 from tests.engine.programs import STAND_INS
 
 
 class Checked(Simulation):
-    def __init__(self, seed, limit=None, devices=1, spill=True):
+    def __init__(self, seed, limit=None, devices=1, spill=True, kernel_time=None, kernels=STAND_INS):
         chance = random.Random(seed)
         profiles = [dataclasses.replace(tg.Profile(), waves=chance.random() < 0.6) for _ in range(devices)]
-        super().__init__(profiles, limit, spill, lambda node: chance.choice([0, 1e-3]), STAND_INS, chance)
+        kernel_time = kernel_time or (lambda node: chance.choice([0, 1e-3]))
+        super().__init__(profiles, limit, spill, kernel_time, kernels, chance)
         self.chance, self.scope = chance, tg.Scope(self, self.root)
 
     def step(self):

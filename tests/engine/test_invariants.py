@@ -1,6 +1,7 @@
 """The design's invariants, over random programs, on the simulator and on real wgpu."""
 
 import contextlib
+import dataclasses
 import os
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import taskgraph as tg
 from taskgraph.units import RESERVE, MiB
 from tests.engine.programs import (
+    ROW,
     assert_matches,
     declare,
     new_host,
@@ -56,10 +58,10 @@ def test_a_program_that_fits_never_spills(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_without_spilling_a_program_ends_right_or_with_a_memory_error(seed):
     program, host = random_program(seed), new_host()
-    simulation, expected = Checked(seed, MiB, spill=False), run_in_order(program)
+    simulation = Checked(seed, MiB, spill=False)
     with simulation.scope.scope() as scope:
         events, _ = declare(program, scope, host, simulation.now_and_then)
-        check_those_that_finish(events, expected, tg.MemoryLimitError)
+        check_failures(program, events, tg.MemoryLimitError, from_the_first_that_overflows(program, MiB))
     assert simulation.stats().spilled_bytes == 0
     simulation.assert_at_rest()
 
@@ -78,11 +80,14 @@ def test_a_card_that_is_smaller_than_promised_is_survived(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_card_too_small_for_some_nodes_fails_only_those(seed):
     program, host = random_program(seed), new_host()
-    simulation = Checked(seed, spill=bool(seed % 2))
-    simulation.devices[0].room = 600_000
+    spill, room = bool(seed % 2), 600_000
+    simulation = Checked(seed, spill=spill)
+    simulation.devices[0].room = room
+    excused = (too_large if spill else from_the_first_that_overflows)(program, room)
     with simulation.scope.scope() as scope:
         events, _ = declare(program, scope, host, simulation.now_and_then)
-        check_those_that_finish(events, run_in_order(program), tg.MemoryLimitError)
+        failed = check_failures(program, events, tg.MemoryLimitError, excused)
+    assert failed >= too_large(program, room + RESERVE)
     simulation.assert_at_rest()
 
 
@@ -112,7 +117,9 @@ def test_a_plan_gives_the_declared_results(seed):
 @pytest.mark.parametrize("fault", ["cancel", "lose the device"])
 def test_a_fault_at_every_step(seed, fault):
     program, other = random_program(seed, calls=10, devices=2), random_program(seed + 1, calls=5)
-    expected, steps, more = run_in_order(program), 0, True
+    lost, steps, more, ever_failed = seed // 10 % 2, 0, True, set()
+    if fault == "lose the device":
+        other.homes = [1 - lost] * len(other.homes)
     while more:
         simulation, host, other_host = Checked(seed, MiB, devices=2), new_host(), new_host()
         with simulation.scope.scope() as bystander:
@@ -120,17 +127,41 @@ def test_a_fault_at_every_step(seed, fault):
                 events, _buffers = declare(program, scope, host)
                 other_events, _others = declare(other, bystander, other_host)
                 more, steps = simulation.steps(steps), steps + 1
+                unfinished = {number for number, event in enumerate(events) if not event.done()}
                 if fault == "cancel":
                     raise InterruptedError
-                simulation.devices[seed // 10 % 2].lose(RuntimeError("unplugged"))
-                check_those_that_finish(events, expected, tg.DeviceLostError)
-                check_those_that_finish(other_events, run_in_order(other), tg.DeviceLostError)
+                simulation.devices[lost].lose(RuntimeError("unplugged"))
+                ever_failed |= check_failures(program, events, tg.DeviceLostError, unfinished)
             on_leaving = host.copy()
+        assert_matches(other, other_events, other_host)
         if fault == "cancel":
-            assert_matches(other, other_events, other_host)
-            check_those_that_finish(events, expected, tg.Cancelled)
+            ever_failed |= check_failures(program, events, tg.Cancelled, unfinished)
         simulation.assert_at_rest()
         np.testing.assert_array_equal(host, on_leaving)
+    assert ever_failed
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_lost_device_leaves_the_others_working(seed):
+    simulation, lost = Checked(seed, random_limit(seed), devices=3), seed % 3
+    with simulation.scope.scope() as scope:
+        runs = []
+        for device in range(3):
+            program, host = random_program(seed * 3 + device, calls=15), new_host()
+            program.homes = [device] * len(program.homes)
+            runs.append((program, host, *declare(program, scope, host)))
+        simulation.steps(simulation.chance.randrange(80))
+        simulation.devices[lost].lose(RuntimeError("unplugged"))
+        program, _, events, _ = runs.pop(lost)
+        check_failures(program, events, tg.DeviceLostError, range(len(events)))
+        with pytest.raises(tg.DeviceLostError, match="unplugged"):
+            scope.copy_out(scope.buffer(4, np.uint32, device=lost)).result()
+        program, host = random_program(seed, calls=15), new_host()
+        program.homes = [None] * len(program.homes)
+        runs.append((program, host, *declare(program, scope, host)))
+        for program, host, events, _ in runs:
+            assert_matches(program, events, host)
+    simulation.assert_at_rest()
 
 
 @pytest.mark.parametrize("seed", SEEDS[:12])
@@ -156,13 +187,40 @@ def test_a_program_that_fits_never_spills_on_real_wgpu(seed):
     assert gpu.stats().spilled_bytes == 0
 
 
-def check_those_that_finish(events, expected, allowed):
-    results = {}
+def check_failures(program, events, kind, excused):
+    """Only the excused calls and their dependents may fail. Returns the calls that did."""
+    expected, failed = run_in_order(program).results, set()
     for number, event in enumerate(events):
-        with contextlib.suppress(allowed):
-            results[number] = event.result()
-    for number in results.keys() & expected.results.keys():
-        np.testing.assert_array_equal(results[number], expected.results[number])
+        try:
+            result = event.result()
+        except kind:
+            failed.add(number)
+        else:
+            if number in expected:
+                np.testing.assert_array_equal(result, expected[number])
+    calls = [dataclasses.replace(call, fails=number in excused) for number, call in enumerate(program.calls)]
+    assert failed <= run_in_order(dataclasses.replace(program, calls=calls)).failed
+    return failed
+
+
+def too_large(program, room):
+    """The calls whose own buffers do not fit."""
+    return {
+        number
+        for number, call in enumerate(program.calls)
+        if call.verb != "free"
+        and sum(program.rows[index] for index in {each[0] for each in call.buffers}) * ROW * 4 + RESERVE
+        > room
+    }
+
+
+def from_the_first_that_overflows(program, room):
+    """The calls from the one at which the live buffers first do not fit."""
+    return {
+        number
+        for number in range(len(program.calls))
+        if dataclasses.replace(program, calls=program.calls[: number + 1]).peak_bytes() + RESERVE > room
+    }
 
 
 def check_plan(gpu, seed, devices):
