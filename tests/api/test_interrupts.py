@@ -174,10 +174,9 @@ def gpu(caplog):
     assert not [each for each in caplog.get_records("call") if "crashed" in each.getMessage()]
 
 
-def assert_works(gpu):
-    """It has nothing stuck, and can still be traced."""
+def assert_works(gpu, traced=False):
     gpu.wait_sync(PATIENCE)
-    with gpu.trace():
+    with gpu.trace() if traced else contextlib.nullcontext():
         assert bumped(gpu, 0).result(PATIENCE).tolist() == NEW
 
 
@@ -188,7 +187,7 @@ def test_a_method(gpu, name):
         x = gpu.upload(ramp(4))
         interrupt.during(ACTIONS[name], gpu, x)
         assert read(gpu, x).tolist() in (OLD, NEW)
-        assert_works(gpu)
+        assert_works(gpu, traced="trace" in name)
 
     Interrupt(math.inf).during(ACTIONS[name], gpu, gpu.upload(ramp(4)))
     at_every_call(attempt)

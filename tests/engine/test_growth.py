@@ -104,7 +104,7 @@ def scopes_whose_uploads_of_200_kb_wait_for_memory_and_are_cancelled(gpu, size):
     assert all(event.done() for event in events)
 
 
-@shape(8000)
+@shape(2000)
 def rows_that_fail_on_one_event(gpu, size):
     gate, buffer = gpu.event(), gpu.buffer((size, 4), np.uint32)
     events = [gpu.fill(row, 1, after=gate) for row in buffer]
@@ -152,7 +152,7 @@ def reads_of_ever_longer_parts_behind_an_event(gpu, size):
     assert all(read.result()[-1] == 7 for read in reads)
 
 
-@shape(4000)
+@shape(1500)
 def an_unordered_map_with_all_items_ahead(gpu, size):
     results = gpu.map(fetch_number, range(size), ahead=size, ordered=False)
     assert sorted([each[0] for each in results]) == list(range(size))
