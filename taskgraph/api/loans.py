@@ -18,7 +18,7 @@ class Loan:
     def __init__(
         self, runner: Runner, new_event: Callable[[], UserEvent], declare: Callable[[UserEvent], Event]
     ) -> None:
-        """`declare` adds the nodes of a loan that the given event ends, and returns the one that begins it."""
+        """`declare` adds a loan that the given event ends, and returns the event that begins it."""
         self._runner, self._new_event, self._declare = runner, new_event, declare
         self._end: Ended | None = None
         self._open: list[None] = []

@@ -206,7 +206,7 @@ class Scope(Verbs[Event]):
         if region is None or not copy:
             event = self._declare(send, after, source)
             if region is not None:
-                # Only now: an earlier node that writes the array has either finished, or will be found pending.
+                # Only now: an earlier writer of the array has either finished, or will be found pending.
                 region.sample = region.form.sample(source)
             return event
         self._runner.put(snapshot := Snapshot(region))

@@ -168,7 +168,7 @@ class _Window:
 
 
 class _News:
-    """Lists the items as they finish, on the driver's thread, so that the consumer need not look at them all."""
+    """Lists items as they finish, on the driver's thread, so that the consumer need not search."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner

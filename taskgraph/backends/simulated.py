@@ -193,7 +193,7 @@ class SimulatedDevice:
                 gather(region.view(), region.form.packed, start, self._memory[block][at : at + nbytes])
         for tag, region in job.batch.checks:
             if tag not in job.skipped and region.form.sample(region.view()) != region.sample:
-                job.changed.add(tag)
+                self.stages.note_changed(job, tag)
         job.filled = True
         self._proceed()
 

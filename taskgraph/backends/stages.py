@@ -10,8 +10,6 @@ c/stages.c follows the same rules:
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 
@@ -59,6 +57,8 @@ class Stages(Generic[J]):
         self.finished: list[J] = []
         self.submitted, self._posted_express = [0, 0], 0
         self._express_went_last = False
+        self._checked: list[J] = []
+        """Those with uploads that failed their checks."""
 
     def add(self, job: J) -> None:
         self._posted_express += job.express
@@ -91,20 +91,24 @@ class Stages(Generic[J]):
         while self.unfinished and self.unfinished[0].drained:
             self.finished.append(self.unfinished.popleft())
 
+    def note_changed(self, job: J, tag: int) -> None:
+        job.changed.add(tag)
+        self._checked.append(job)
+
     def skip(self, tags: Sequence[int]) -> None:
         for job in (*self.unfinished, *self.unsubmitted[False], *self.unsubmitted[True]):
             job.skipped.update(tags)
             job.changed -= job.skipped
+        self._checked = [job for job in self._checked if job.changed]
 
     def changed(self) -> int:
-        filled = (job for line in self.unsubmitted for job in takewhile(attrgetter("filled"), line))
-        return next((tag for job in filled for tag in job.changed), 0)
+        return next((tag for job in self._checked for tag in job.changed), 0)
 
     def give_up(self) -> None:
         for job in (*self.unfinished, *self.unsubmitted[True], *self.unsubmitted[False]):
             job.lost = True
             self.finished.append(job)
-        for jobs in (self.unfinished, self.running, *self.unsubmitted, *self.unfilled):
+        for jobs in (self.unfinished, self.running, *self.unsubmitted, *self.unfilled, self._checked):
             jobs.clear()
 
     def _may_submit(self, express: bool) -> bool:

@@ -138,7 +138,7 @@ class Driver(Runner):
             self._thread.join()
 
     def is_needed_here(self) -> bool:
-        """Whether the engine cannot go on while this thread waits. The collector can run a finalizer anywhere."""
+        """Whether the engine cannot go on while this thread waits. A finalizer can run on any thread."""
         name = threading.current_thread().name
         return name in _ENGINE_THREADS or self.lock._is_owned()  # type: ignore[attr-defined]
 

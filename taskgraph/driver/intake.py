@@ -1,4 +1,4 @@
-"""Reads the mail: numbers the nodes, and tells the engine of them in plain data, a scope's run of them at a time."""
+"""Reads the mail: numbers the nodes, and tells the engine of them in plain data, many at a time."""
 
 from collections.abc import Callable
 from typing import Any

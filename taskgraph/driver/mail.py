@@ -1,4 +1,4 @@
-"""What other threads send to the driver, besides tickets, abandoned storages and the engine's own messages."""
+"""What other threads send to the driver, besides tickets, abandoned storages and seen failures."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -98,7 +98,7 @@ class Runner(ABC):
             self.mailbox.ring()
 
     def pump(self) -> list[Any]:
-        """Give the engine all that has happened, and start what it asks for. Returns the doorbells to ring."""
+        """Tell the engine what has happened, and start what it asks for. Returns the doorbells to ring."""
         engine, tables = self.engine, self.tables
         with self.lock:
             # A node that is declared after a batch has been seen to end can be sure that it has. So the

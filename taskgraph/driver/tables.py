@@ -50,7 +50,7 @@ class Tables:
         self.waiters = Waiters()
         self.recording: Recording | None = None
         self.jobs: list[Calling | Compiling | Ticket | Failure] = []
-        """To start once the engine has had its turn. A ticket is a step to interrupt, and a failure is to be logged."""
+        """For after the engine's turn. A ticket is a step to interrupt, and a failure is to be logged."""
         self.released: list[object] = []
         """The user's objects, to be dropped only then too, since their finalizers can do anything."""
         self._finished: list[Ticket] = []

@@ -22,7 +22,7 @@ class ScopeState(Owner):
 
     def __init__(self, family: object, parent: "ScopeState | None" = None) -> None:
         self.family, self.parent, self.closed, self.storages = family, parent, False, {}
-        self.has_children = self.has_failed = False
+        self.has_children = self.has_failed = self.is_shared = False
         self.settled, self.inherited = 0, None
         self.failures: dict[Failure, Node] = {}
         """Those that nobody has seen."""

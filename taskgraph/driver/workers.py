@@ -29,7 +29,7 @@ class Workers:
         self._unfinished: list[None] = []  # a counter whose updates are atomic
 
     def submit(self, job: Callable[[], object]) -> None:
-        """The job must not raise. If no more threads can be started, it waits for one of those that there are."""
+        """The job must not raise. If no more threads can be started, it waits for a free one."""
         self._unfinished.append(None)
         self._jobs.put(job)
         if len(self._threads) < min(len(self._unfinished), self._most):

@@ -72,6 +72,7 @@ class Batch:
 
     follows = 0
     traced = False
+    is_empty = False
     finished = False
     lost = False
 
@@ -84,6 +85,7 @@ class Batch:
         self.checks: list[tuple[int, Region]] = []
         """Sources that must still match their samples once they are read."""
         self.operations: list[Operation] = []
+        """A backend may drop them, unless the batch is traced."""
         self.drains: list[HostCopy] = []
 
     def forget_work(self) -> None:

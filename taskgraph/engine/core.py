@@ -27,6 +27,7 @@ from taskgraph.graph.nodes import Fetch, Free, Join, Run, Send, Signal, Step
 from taskgraph.plan.costs import Costs
 
 _PATIENCE = 0.25  # seconds for other scopes to give back memory, before a node that cannot spill fails
+_SHORT_BATCH = 2e-4
 _CHANGED = (
     "the source array was changed before its copy had finished. It is borrowed until "
     "the event completes: wait for that, use a new array, or pass copy=True"
@@ -158,11 +159,13 @@ class Engine:
         device, flow = self.devices[message.device], self.flow
         batch = (device.express if message.express else device.ordinary).finish()
         batch.lost = message.lost
-        device.submissions += bool(batch.operations)
+        device.submissions += not batch.is_empty
         device.kernels_executed += batch.kernels
         device.bytes_transferred += batch.transferred
         device.busy_seconds += message.seconds
-        if batch.workgroups and not batch.lost:
+        # A short batch's time is mostly latency, which would make its kernels seem slow.
+        is_telling = max(message.seconds, batch.kernel_seconds) > _SHORT_BATCH
+        if is_telling and batch.workgroups and not batch.lost:
             hidden = sum(move.nbytes for move in batch.movable if move.target.use == "download")
             copying = (
                 batch.copy_seconds
@@ -173,7 +176,7 @@ class Engine:
             )
         parts, parked = batch.parts, batch.parked
         batch.forget_work()
-        for _, segment, start, stop in parts:
+        for _, segment, start, stop, _ in parts:
             if segment.alone and type(node := segment.node(start)) is Fetch and node.region is None:
                 self._downloaded(segment, node, device)
             else:
@@ -251,8 +254,8 @@ class Engine:
                 self.flow.fail(segment, segment.next, segment.scope.inherit(failure, segment.next))
             self._wake(segment)
 
-    def _recall(self, verdict: Verdict) -> None:
-        recall(self.devices, self.flow, self.contents, self._outside, verdict)
+    def _recall(self, verdict: Verdict, among: list[Segment] | None = None) -> None:
+        recall(self.devices, self.flow, self.contents, self._outside, verdict, among)
 
     def _changed(self, message: p.Changed) -> None:
         def verdict(segment: Segment, id: int, device: int, submitted: bool) -> Failure | None:
@@ -286,7 +289,7 @@ class Engine:
             )
 
         if any(segment.next > segment.first for segment in segments):
-            self._recall(verdict)
+            self._recall(verdict, segments)
         for segment in segments:
             if segment.state is CALLING and type(segment.node(segment.first)) is not Step:
                 running.append(segment.first)

@@ -167,6 +167,7 @@ class Flow:
         segment.unfinished -= stop - start
         if not segment.unfinished:
             segment.move("finish")
+            segment.parts = ()
             if segment.run is not None:
                 self.unblock(segment.run)
 

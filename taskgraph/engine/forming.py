@@ -215,7 +215,7 @@ class Forming:
             self._outside.note("follows", id, conflicts[0])
 
     def _close(self, segment: Segment, stop: int, meets_others: bool) -> None:
-        """Issue it now if nothing stands in its way. Only one that has to wait needs edges for its buffers."""
+        """Issue it now if it can be. Only one that has to wait needs edges for its buffers."""
         flow, kind = self._flow, type(segment.node(segment.first))
         flow.add(segment, stop, counts=kind is not Join and kind is not Signal)
         if (

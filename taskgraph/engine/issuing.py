@@ -162,7 +162,8 @@ class Issuer:
 
     def _add_part(self, batch: Draft, segment: Segment, start: int, stop: int) -> None:
         if start < stop:
-            batch.parts.append((next(self._parts), segment, start, stop))
+            batch.parts.append(part := (next(self._parts), segment, start, stop, batch))
+            segment.parts += (part,)
             if not batch.express:
                 segment.scope.ordinary = batch
 

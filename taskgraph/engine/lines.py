@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from taskgraph.engine.batches import Batch, Block, Move, Operation, Span, Use
 from taskgraph.engine.memory.ledger import Ledger
 from taskgraph.engine.protocol import Outside
-from taskgraph.engine.segments import Segment
+from taskgraph.engine.segments import Part, Segment
 from taskgraph.engine.staging import Staging
 from taskgraph.engine.tuning import Tuning
 from taskgraph.engine.weave import weave
@@ -24,9 +24,6 @@ from taskgraph.units import KiB
 
 _SMALL_TRANSFER = 128 * KiB
 _BINDING_ALIGNMENT = 256
-
-Part = tuple[int, Segment, int, int]
-"""A number that counts parts as they are issued, and some nodes of a segment: the first id, and the end."""
 
 
 @dataclass(slots=True)
@@ -45,7 +42,7 @@ class Draft(Batch):
     down: Slot | None = None
     kernels = transferred = 0
     kernel_seconds = long_seconds = copy_seconds = host_seconds = 0.0
-    """As expected: of all kernels, of those that can hide a copy, of the rest on the device, of host copies."""
+    """Expected of all kernels, of those that can hide a copy, of other device work, and of host copies."""
 
     def __init__(self, device: int, express: bool, number: int) -> None:
         super().__init__(device, express, number)
@@ -246,6 +243,7 @@ class Line:
         for block in batch.spent:
             self._staging.release(block)
         self.posted.append(batch)
+        batch.is_empty, batch.work, batch.uploads, batch.downloads = not batch.operations, [], [], []
         self._outside.submit(batch)
 
 

@@ -127,7 +127,8 @@ class Quiet:
 
 
 Message = (
-    Declare | Abandon | Completed | Changed | Lost | Compiled | Returned | ViewDropped | Seen | Withdrawn | Refused | Setting | Quiet
+    Declare | Abandon | Completed | Changed | Lost | Compiled | Returned | ViewDropped
+    | Seen | Withdrawn | Refused | Setting | Quiet
 )  # fmt: skip
 
 

@@ -21,14 +21,20 @@ Verdict = Callable[[Segment, int, int, bool], Failure | None]
 
 
 def recall(
-    devices: Sequence[Device], flow: Flow, contents: Contents, outside: Outside, verdict: Verdict
+    devices: Sequence[Device],
+    flow: Flow,
+    contents: Contents,
+    outside: Outside,
+    verdict: Verdict,
+    among: list[Segment] | None,
 ) -> None:
+    """`among` are the only segments that the verdict can fail, if that is known."""
     submitted = [outside.pause(device.index) for device in devices]
     for device in devices:
         device.line.flush()
     skipped: dict[int, Failure] = {}
     spoiled: Faults = {}
-    for batch, segment, id, node in _issued_nodes(devices):
+    for batch, segment, id, node in _issued_nodes(devices, among):
         failure = None
         if type(node) is not Free and id not in segment.failures:
             failure = verdict(
@@ -57,12 +63,21 @@ def recall(
         outside.resume(device.index, list(skipped))
 
 
-def _issued_nodes(devices: Sequence[Device]) -> Iterator[tuple[Draft, Segment, int, Node]]:
-    batches = [
-        batch for device in devices for line in (device.ordinary, device.express) for batch in line.posted
-    ]
-    for (_, segment, start, stop), batch in sorted(
-        (part, batch) for batch in batches for part in batch.parts
-    ):
+def _issued_nodes(
+    devices: Sequence[Device], among: list[Segment] | None
+) -> Iterator[tuple[Draft, Segment, int, Node]]:
+    if among is None or any(map(_may_reach_others, among)):
+        lines = [line for device in devices for line in (device.ordinary, device.express)]
+        parts = [part for line in lines for batch in line.posted for part in batch.parts]
+    else:
+        parts = [part for segment in among for part in segment.parts if not part[4].finished]
+    for _, segment, start, stop, batch in sorted(parts):
         for id in range(start, stop):
             yield batch, segment, id, segment.node(id)
+
+
+def _may_reach_others(segment: Segment) -> bool:
+    accesses = (access for node in segment.nodes(segment.first) for access in node.accesses)
+    return segment.scope.owner.is_shared or any(
+        each.writes and each.storage.owner.is_shared for each in accesses
+    )

@@ -16,6 +16,9 @@ from taskgraph.host.forms import Region
 
 _EMPTY: Mapping[Any, Any] = MappingProxyType({})
 
+Part = tuple[int, "Segment", int, int, Any]
+"""A segment's nodes in one batch: a running number, the segment, the first id, the end, and the batch."""
+
 
 class Segment:
     """Consecutive nodes of one scope, which are issued in program order and need no edges among them.
@@ -36,6 +39,7 @@ class Segment:
     """Its nodes that are others' gates until it is issued."""
     failures: Mapping[int, Failure] = _EMPTY
     run: "Segment | None" = None
+    parts: "tuple[Part, ...]" = ()
     in_order = False
     """It must not take the express line."""
     awaits_writer = False

@@ -41,7 +41,7 @@ class Staging:
         return block is None
 
     def borrow(self, use: Use, nbytes: int) -> Block | None:
-        """A block for a transfer function, which may hold it for ever. So they get only a part of the room."""
+        """A block for a transfer function. It may be held for ever, so these get only part of the room."""
         ledger, size = self._ledger, max(1 << (nbytes - 1).bit_length(), _SMALLEST)
         spare = ledger.capacity - ledger.live
         if size > min(self._tuning.piece, spare // 3, self._tuning.ring - ledger.borrowed):

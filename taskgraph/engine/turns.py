@@ -29,9 +29,9 @@ class Turns:
     def offer(self, segment: Segment) -> None:
         scope = segment.scope
         # The next function of its scope waits for this one, and staging that it has filled is tied up.
-        if segment.returned or (not scope.ready and self._issuer.may_go_express(segment)):
-            if self._issuer.issue(segment, self._issuer.may_go_express(segment)) in (None, Delay.PARKED):
-                return
+        express = (segment.returned or not scope.ready) and self._issuer.may_go_express(segment)
+        if (segment.returned or express) and self._issuer.issue(segment, express) in (None, Delay.PARKED):
+            return
         heappush(scope.ready, (segment.first, segment))
         if scope.ready[0][1] is segment and self._delays.get(scope) is not Delay.NEW:
             self.wake(scope)
@@ -54,7 +54,7 @@ class Turns:
         return True
 
     def force(self) -> bool:
-        """Nothing moves on any device, so issue a segment that waits for others. Returns whether one moved."""
+        """No device has work, so issue a segment that waits for others. Returns whether one moved."""
         self._residency.forced = True
         moved = any(map(self._force, (Delay.SHORT, Delay.PASSING, Delay.NEW)))
         self._residency.forced = False

@@ -25,7 +25,7 @@ _ANY_ALIGNMENT = 256  # suits every device
 class Owner:
     """The scope or graph that a buffer or an event belongs to."""
 
-    __slots__ = ("closed", "family", "inherited", "parent", "storages")
+    __slots__ = ("closed", "family", "inherited", "is_shared", "parent", "storages")
 
     def __init__(self, family: object, parent: "Owner | None" = None) -> None:
         self.family = family
@@ -33,6 +33,8 @@ class Owner:
         self.parent = parent
         self.closed = False
         self.storages: dict[Storage, None] = {}
+        self.is_shared = False
+        """Another scope has used one of its buffers or events."""
         self.inherited: dict[Any, Any] | None = None
         """Its own failure for each of another scope that has reached it, so that each is raised once."""
 

@@ -275,6 +275,7 @@ class Verbs(ABC, Generic[E]):
     def _check_family(self, storage: Storage) -> None:
         if storage.owner.family is not self._owner.family:
             raise UsageError(f"{storage} belongs to another scheduler or graph")
+        storage.owner.is_shared = True
 
     def _events(self, after: E | Iterable[E] | None) -> Sequence[E]:
         if after is None:
@@ -289,6 +290,8 @@ class Verbs(ABC, Generic[E]):
                 raise UsageError(f"after= takes an event or several, not {type(event).__name__}{hint}")
             if event._owner.family is not self._owner.family:
                 raise UsageError(f"{event!r} belongs to another scheduler or graph")
+            if event._owner is not self._owner:
+                event._owner.is_shared = True
         return [event._stands_for or event for event in events]
 
 

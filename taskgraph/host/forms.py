@@ -52,7 +52,7 @@ class Form:
         if self._samples_elements:
             # NumPy's `take` lets go of the GIL for an instant, which starves a thread that waits for it.
             gaps = np.diff(places, prepend=-width) - width
-            self._read_elements = struct.Struct("".join(f"{gap}x{width}s" for gap in gaps)).unpack_from
+            self._read_elements: Any = struct.Struct("".join(f"{gap}x{width}s" for gap in gaps)).unpack_from
         head = [unit, len(axes), len(fields), len(places), width, *(word for axis in axes for word in axis)]
         self._table = np.concatenate([head, places, fields.ravel()], dtype=np.int64)
         self.table_address = address_of(self._table)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from numbers import Integral
 from typing import Literal, TypeAlias
 
@@ -68,7 +68,7 @@ class Binding:
     def pack(self, value: object) -> bytes:
         """`min_size` bytes from numbers, sequences, arrays, records and dicts. `m[i]` is column i."""
         try:
-            return self._packer(value)
+            return _packer(self)(value)
         except Unfit as unfit:
             where = f", at {self.name}{unfit.path}" if unfit.path else ""
             raise UsageError(f"{self._title}{where}: {unfit}") from None
@@ -80,10 +80,11 @@ class Binding:
         except Mismatch as mismatch:
             raise UsageError(f"{self._title}: {mismatch}") from None
 
-    @cached_property
-    def _packer(self) -> Callable[[object], bytes]:
-        return packer_for(self.type)
-
     @property
     def _title(self) -> str:
         return f"binding '{self.name}' ({self.type})"
+
+
+@lru_cache(maxsize=4096)
+def _packer(binding: Binding) -> Callable[[object], bytes]:
+    return packer_for(binding.type)

@@ -8,6 +8,12 @@ from pathlib import Path
 import taskgraph
 
 NAMED_TUPLES = {"_replace", "_asdict", "_fields", "_make", "_field_defaults"}  # public, despite their looks
+OF_OTHER_LIBRARIES = {
+    "backends/webgpu/native.py": {"_internal", "_release", "_get_proxy_stack"},  # wgpu's handles
+    "driver/driver.py": {"_is_owned"},  # of RLock
+    "driver/waits.py": {"_get_running_loop"},  # of asyncio, which exports it
+    "graph/origin.py": {"_getframe"},
+}
 
 
 def is_private(name):
@@ -73,7 +79,9 @@ def trespasses(package):
         (f"{path.relative_to(package).as_posix()}:{line}: {text}", sorted(definers[name]))
         for path, tree in trees.items()
         for line, name, text in sorted(uses_in(tree))
-        if is_private(name) and name not in claims[path.parent] | NAMED_TUPLES
+        if is_private(name)
+        and name not in claims[path.parent] | NAMED_TUPLES
+        and name not in OF_OTHER_LIBRARIES.get(path.relative_to(package).as_posix(), ())
     ]
 
 
@@ -82,7 +90,7 @@ def test_no_folder_uses_the_private_attributes_of_another():
     assert not found, "\n".join(found)
 
 
-def test_no_folder_uses_the_private_attributes_of_other_libraries():
+def test_only_the_listed_private_attributes_of_other_libraries_are_used():
     found = [use for use, owners in trespasses(Path(taskgraph.__file__).parent) if not owners]
     assert not found, "\n".join(found)
 

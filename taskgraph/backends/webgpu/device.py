@@ -100,7 +100,7 @@ class WebGpuDevice:
             self._executor.share()
         self._start_thread(self._drive, "executor")
         with suppress(RuntimeError):  # no more threads can be started, and fewer will do
-            # Half of them drain. More would wait for each other in the system, on a new array's or file's pages.
+            # Half of them drain. More would wait for each other on a new array's or file's pages.
             for count in range(copy_threads):
                 drains = count < max(copy_threads // 2, 4)
                 self._start_thread(
@@ -199,7 +199,7 @@ class WebGpuDevice:
                 submitted = heard = time.perf_counter()
             times = self._stamps.read(kept[0], submitted, heard) if kept and self._stamps else None
             started = ended = min(max(submitted, self._last_end), heard)
-            if batch.operations:
+            if not batch.is_empty:
                 started, ended = times or (started, heard)
                 self._last_end = ended
             filling, draining = (fill + offset, filled + offset), (drain + offset, drained + offset)
@@ -282,6 +282,8 @@ class WebGpuDevice:
         if stamps:
             stamps.end(lists)
         self._encoder.end()
+        if not batch.traced:
+            batch.operations = []  # they would only give the garbage collector work
 
     def _lose(self, error: Exception) -> None:
         self.lost = self.lost or error

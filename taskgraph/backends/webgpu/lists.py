@@ -9,7 +9,7 @@
 
 | Code | Arguments |
 |---|---|
-| `DISPATCH` | A binding record, three counts of workgroups, and the offset of its values since the last `SUBMIT` |
+| `DISPATCH` | A binding record, three counts of workgroups, its values' offset since the last `SUBMIT` |
 | `COPY`, `CLEAR` | Source, offset, target, offset, length; target, offset, length |
 | `STAMP`, `RESOLVE` | A query set and an index; a query set and a target |
 | `SUBMIT` | How many more bytes of `values` to write first |

@@ -264,7 +264,7 @@ class PythonExecutor:
             if tag not in job.skipped and not job.samples.startswith(
                 FORMS[table].sample(FORMS[table].view(host)), at
             ):
-                job.changed.add(tag)
+                self._stages.note_changed(job, tag)
                 self._mailbox.ring()
 
     def _give_up(self) -> None:

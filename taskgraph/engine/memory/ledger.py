@@ -34,7 +34,7 @@ class Ledger:
         """Counts the batches of both lines."""
         self.blocks: dict[Block, None] = {}
         self.pool: dict[tuple[Use, int], deque[Block]] = {}
-        """Matched exactly, because rounding up would make a program that fits spill. The longest idle first."""
+        """By exact size, since rounding up would make a program that fits spill. Longest idle first."""
         self._patience = 0
 
     @property

@@ -39,7 +39,7 @@ class Residency:
         self.borrower_waits = False
 
     def reuse(self, segment: Segment, id: int, access: Access, device: Device) -> bool:
-        """The usual way to bring one buffer: it is new, memory is plentiful, and the pool has a block for it."""
+        """Bring one buffer if it is new, memory is plentiful, and the pool has a block for it."""
         storage, start, stop, reads, _ = access
         if (
             segment.accesses is not None
@@ -87,7 +87,7 @@ class Residency:
             if ledger.live + need > ledger.capacity:
                 if not self.forced or device.is_busy or self._may_come_back(segment, device):
                     return Delay.SHORT
-                # A lowered ceiling is a guess. Only the limit refuses a node before the device has been asked.
+                # A lowered ceiling is a guess. Only the limit refuses a node without asking the device.
                 if not may_ask_again or ledger.live + need > ledger.capacity + ledger.limit - ledger.ceiling:
                     return self._shortage(segment, id, device, need)
                 ledger.trim(ledger.idle_bytes)
@@ -172,7 +172,7 @@ class Residency:
         return False, NEVER, unused_for
 
     def _block(self, device: Device, size: int, for_upload: bool) -> Block | None:
-        """Any pooled block is right. But one that the open batches use would keep transfers from overlapping."""
+        """Any pooled block is right, but one that the open batches use keeps transfers from overlapping."""
         ledger, line = device.ledger, device.line
         if alike := ledger.pool.get(("buffer", size)):
             if for_upload:
