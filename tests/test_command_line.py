@@ -1,7 +1,10 @@
 """`python -m taskgraph devices`"""
 
+import os
+import re
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -28,6 +31,20 @@ def test_it_lists_every_adapter():
         assert f"{adapter.index}: {adapter}" in printed
         assert f"{adapter.limits['max-buffer-size']:,}" in printed
         assert all(feature in printed for feature in adapter.features)
+
+
+@pytest.mark.parametrize("wanted", ["", "native", "python"])
+def test_it_names_each_adapters_executor(wanted):
+    built = find_spec("taskgraph.backends.webgpu._executor") is not None
+    if wanted == "native" and not built:
+        pytest.skip("the native executor is not built")
+    environment = os.environ | {"TASKGRAPH_EXECUTOR": wanted}
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "taskgraph", "devices"], text=True, env=environment
+    )
+    best = wanted or ("native" if built else "python")
+    expected = ["python" if adapter.backend.startswith("OpenGL") else best for adapter in tg.devices()]
+    assert re.findall(r"^  executor: (.*)", printed, re.MULTILINE) == expected
 
 
 def test_it_picks_an_adapter_by_name(command):

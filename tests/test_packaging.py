@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tarfile
 import tomllib
 import zipfile
 from pathlib import Path
@@ -15,6 +17,14 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+C_FOLDER = "taskgraph/backends/webgpu/c"
+MODULE = "taskgraph/backends/webgpu/_executor" + sysconfig.get_config_var("EXT_SUFFIX")
+
+HAS_COMPILER = shutil.which((os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc").split()[0])
+HAS_HEADERS = Path(sysconfig.get_path("include"), "Python.h").exists()
+needs_compiler = pytest.mark.skipif(
+    not (HAS_COMPILER and HAS_HEADERS), reason="needs a C compiler and Python.h"
+)
 
 LOOP = """
 import sys
@@ -36,12 +46,13 @@ with tg.Scheduler(memory_limit="1MiB", waves=True) as gpu:
         gpu.free(x)
 assert (chunks.ravel() == np.arange(1 << 20) + 1).all()
 assert not {"dask", "distributed", "matplotlib", "igraph", "scipy", "tqdm"} & set(sys.modules)
-print(tg.__file__)
+print(gpu.stats().executor, tg.__file__)
 """
 
 
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
+def run(*command, cwd=None, **variables):
+    environment = os.environ | {"TASKGRAPH_EXECUTOR": ""} | variables
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -50,7 +61,8 @@ def run(*command, **options):
 def checkout(tmp_path_factory):
     """A copy, so that building leaves nothing in the real one."""
     copy = tmp_path_factory.mktemp("checkout")
-    shutil.copytree(ROOT / "taskgraph", copy / "taskgraph", ignore=shutil.ignore_patterns("__pycache__"))
+    built = shutil.ignore_patterns("__pycache__", "*.so")
+    shutil.copytree(ROOT / "taskgraph", copy / "taskgraph", ignore=built)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, copy)
     git = ("git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false")
@@ -60,28 +72,77 @@ def checkout(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def wheel(checkout, tmp_path_factory):
-    """Built by way of the source distribution."""
-    folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, checkout)
-    return next(folder.glob("wgpu_taskgraph-*-py3-none-any.whl"))
+def sdist(checkout, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--sdist", "--outdir", folder, checkout)
+    return next(folder.glob("wgpu_taskgraph-*.tar.gz"))
 
 
-def test_the_wheel_holds_the_whole_package_and_nothing_else(checkout, wheel):
+@pytest.fixture(scope="module", params=[pytest.param("native", marks=needs_compiler), "python"])
+def executor(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def compiler(executor):
+    """The variables for a build that gives that executor."""
+    return {} if executor == "native" else {"CC": "false"}
+
+
+@pytest.fixture(scope="module")
+def wheel(sdist, compiler, tmp_path_factory):
+    return build_wheel(sdist, tmp_path_factory.mktemp("wheel"), **compiler)
+
+
+def pip(command, *arguments, **variables):
+    offline = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir")
+    run(sys.executable, "-m", "pip", command, *offline, *arguments, **variables)
+
+
+def build_wheel(source, folder, **variables):
+    pip("wheel", "--wheel-dir", folder, source, **variables)
+    return next(folder.glob("wgpu_taskgraph-*.whl"))
+
+
+def package_files(checkout):
+    paths = (checkout / "taskgraph").rglob("*")
+    return {path.relative_to(checkout).as_posix() for path in paths if path.is_file()}
+
+
+def test_the_sdist_holds_the_whole_package_with_its_c_files(checkout, sdist):
+    with tarfile.open(sdist) as archive:
+        packed = {member.name.partition("/")[2] for member in archive if member.isfile()}
+    assert {name for name in packed if name.startswith("taskgraph/")} == package_files(checkout)
+
+
+def test_the_wheel_holds_the_whole_package_and_nothing_else(checkout, wheel, executor):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    files = (path for path in (checkout / "taskgraph").rglob("*") if path.is_file())
-    assert packed == {path.relative_to(checkout).as_posix() for path in files}
+    expected = {name for name in package_files(checkout) if not name.startswith(f"{C_FOLDER}/")}
+    assert packed == expected | ({MODULE} if executor == "native" else set())
     assert "taskgraph/py.typed" in packed
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_installed_elsewhere_it_runs_the_loop(origin, checkout, wheel, tmp_path):
+def test_installed_elsewhere_it_runs_the_loop(origin, checkout, wheel, executor, compiler, tmp_path):
     source, site = wheel if origin == "wheel" else f"git+{checkout.as_uri()}", tmp_path / "site"
-    offline = ("--no-index", "--no-deps", "--no-build-isolation", "--no-compile")
-    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, source)
-    imported = run(sys.executable, "-c", LOOP, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    pip("install", "--no-compile", "--target", site, source, **compiler)
+    used, imported = run(sys.executable, "-c", LOOP, cwd=tmp_path, PYTHONPATH=str(site)).split(maxsplit=1)
     assert Path(imported.strip()).is_relative_to(site)
+    assert used == executor
+    if executor == "python":
+        with pytest.raises(AssertionError, match=r"No module named .*_executor"):
+            run(sys.executable, "-c", LOOP, cwd=tmp_path, PYTHONPATH=str(site), TASKGRAPH_EXECUTOR="native")
+
+
+@needs_compiler
+def test_a_change_to_a_header_is_compiled(checkout, tmp_path):
+    source = shutil.copytree(checkout, tmp_path / "source")
+    build_wheel(source, tmp_path, CFLAGS="-O0")
+    with open(source / C_FOLDER / "platform.h", "a") as header:
+        header.write('__attribute__((used)) static const char mark[] = "a changed header";\n')
+    with zipfile.ZipFile(build_wheel(source, tmp_path, CFLAGS="-O0")) as archive:
+        assert b"a changed header" in archive.read(MODULE)
 
 
 def test_every_requirement_is_pinned_to_a_version_that_it_allows():

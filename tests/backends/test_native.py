@@ -1,20 +1,24 @@
 """Each thing that backends/webgpu/native.py assumes of wgpu's private parts, on a real device.
 
 Whatever goes in by `native` is read back by wgpu-py's public calls, or the other way round.
+test_declarations.py checks the signatures and structs.
 """
 
-import ctypes
 import struct
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import wgpu
-from wgpu.backends.wgpu_native._ffi import ffi, lib
+from wgpu.backends.wgpu_native._ffi import lib
 
 import taskgraph as tg
 from taskgraph.backends.webgpu import native
+from taskgraph.backends.webgpu.native import handle
+from taskgraph.backends.webgpu.pipelines import is_loss
+from taskgraph.host.forms import bytes_at
 from tests.api.support import evaluate, eventually, kernel, out, plain_device
 
 STORAGE = "STORAGE|UNIFORM|COPY_SRC|COPY_DST"
@@ -33,11 +37,6 @@ def device():
     return plain_device(required_features=["immediates", "timestamp-query"])
 
 
-@pytest.fixture(params=[False, True], ids=["releasing", "keeping"])
-def keep_gil(request):
-    return request.param
-
-
 def words(device, values):
     return device.create_buffer_with_data(data=np.array(values, "u4"), usage=STORAGE)
 
@@ -47,56 +46,24 @@ def content(device, buffer, dtype="u4"):
 
 
 def new_encoder(device):
-    return native.create_encoder(native.handle(device))
+    return native.create_encoder(handle(device))
+
+
+def submit(device, encoder):
+    return native.submit(handle(device.queue), native.finish(encoder))
 
 
 def polled(device, outcomes):
-    assert eventually(lambda: native.poll(device) or outcomes)
+    assert eventually(lambda: native.poll(handle(device)) or outcomes)
     return outcomes
 
 
-def test_ctypes_and_cffi_share_one_copy_of_the_library():
-    by_cffi = ffi.cast("uintptr_t", ffi.addressof(lib, "wgpuComputePassEncoderDispatchWorkgroups"))
-    assert ctypes.cast(native.dispatch, ctypes.c_void_p).value == int(by_cffi)
-
-
-@pytest.mark.parametrize(
-    ("function", "arguments"),
-    [
-        ("wgpuComputePassEncoderSetPipeline", "* *"),
-        ("wgpuComputePassEncoderSetBindGroup", "* uint32_t * size_t *"),
-        ("wgpuComputePassEncoderSetImmediates", "* uint32_t * size_t"),
-        ("wgpuComputePassEncoderDispatchWorkgroups", "* uint32_t uint32_t uint32_t"),
-        ("wgpuComputePassEncoderEnd", "*"),
-        ("wgpuComputePassEncoderRelease", "*"),
-        ("wgpuCommandEncoderCopyBufferToBuffer", "* * uint64_t * uint64_t uint64_t"),
-        ("wgpuCommandEncoderClearBuffer", "* * uint64_t uint64_t"),
-        ("wgpuCommandEncoderBeginComputePass", "* *"),
-        ("wgpuCommandEncoderRelease", "*"),
-        ("wgpuCommandBufferRelease", "*"),
-        ("wgpuDeviceCreateBindGroup", "* *"),
-        ("wgpuDeviceCreateCommandEncoder", "* *"),
-        ("wgpuBindGroupRelease", "*"),
-        ("wgpuCommandEncoderFinish", "* *"),
-        ("wgpuQueueSubmitForIndex", "* size_t *"),
-        ("wgpuQueueWriteBuffer", "* * uint64_t * size_t"),
-        ("wgpuQueueOnSubmittedWorkDone", "* WGPUQueueWorkDoneCallbackInfo"),
-        ("wgpuBufferMapAsync", "* uint64_t size_t size_t WGPUBufferMapCallbackInfo"),
-        ("wgpuBufferGetMappedRange", "* size_t size_t"),
-        ("wgpuBufferUnmap", "*"),
-    ],
-)
-def test_the_signatures_that_ctypes_cannot_check(function, arguments):
-    declared = ffi.typeof(getattr(lib, function)).args
-    assert ["*" if type.kind == "pointer" else type.cname for type in declared] == arguments.split()
-
-
-@pytest.mark.parametrize("name", ["WGPUBufferMapCallbackInfo", "WGPUQueueWorkDoneCallbackInfo"])
-def test_both_kinds_of_callback_have_the_layout_that_ctypes_is_told(name):
-    ours = [getattr(native._CallbackInfo, field) for field, _ in native._CallbackInfo._fields_]
-    theirs = [(field.offset, ffi.sizeof(field.type)) for _, field in ffi.typeof(name).fields]
-    assert [(field.offset, field.size) for field in ours] == theirs
-    assert ffi.sizeof("WGPUFuture") == 8
+def errors_of(function):
+    """On a thread of its own, since `report_errors` lasts as long as its thread."""
+    errors = []
+    with ThreadPoolExecutor(1, initializer=native.report_errors, initargs=[errors.append]) as thread:
+        thread.submit(function).result()
+    return errors
 
 
 def test_a_buffer_knows_its_device(device):
@@ -113,95 +80,109 @@ def test_a_dispatch_with_a_bound_range_a_dynamic_offset_and_immediates(device):
         compute={"module": native.create_shader_module(device, COUNTER, "counter", False)},
     )
     results, offsets = words(device, [0] * 128), words(device, range(128))
-    group = native.create_bind_group(
-        native.handle(device), layout, [(0, results, 256, 12), (3, offsets, 0, 4)]
-    )
-    encoder = new_encoder(device)
-    compute_pass = native.begin_pass(encoder)
-    native.set_pipeline(compute_pass, native.handle(pipeline))
-    native.set_bind_group(compute_pass, 0, group, *native.offsets([256]))
-    native.set_immediates(compute_pass, 0, struct.pack("I", 1000), ctypes.c_size_t(4))
+    entries = [(0, handle(results), 256, 12), (3, handle(offsets), 0, 4)]
+    group, encoder = native.create_bind_group(handle(device), handle(layout), entries), new_encoder(device)
+    compute_pass = native.begin_pass(encoder, None)
+    native.set_pipeline(compute_pass, handle(pipeline))
+    native.set_bind_group(compute_pass, 0, group, 1, struct.pack("I", 256))
+    native.set_immediates(compute_pass, 0, struct.pack("I", 1000), 4)
     native.dispatch(compute_pass, 2, 3, 4)
     native.end_pass(compute_pass)
-    native.submit(encoder, device.queue)
+    submit(device, encoder)
     native.release_bind_group(group)
     assert content(device, results)[64:66] == [234_064, 3]
 
 
 def test_copy_and_clear(device):
     source, target, encoder = words(device, [1, 2, 3, 4]), words(device, [9] * 5), new_encoder(device)
-    native.copy(encoder, source, 4, target, 8, 8)
-    native.clear(encoder, target, 4, 4)
-    native.submit(encoder, device.queue)
+    native.copy(encoder, handle(source), 4, handle(target), 8, 8)
+    native.clear(encoder, handle(target), 4, 4)
+    submit(device, encoder)
     assert content(device, target) == [9, 0, 2, 3, 9]
 
 
-def test_write_buffer_runs_ahead_of_the_next_submission_and_after_the_last(device, keep_gil):
+def test_write_buffer_runs_ahead_of_the_next_submission_and_after_the_last(device):
     source, target = words(device, [0]), words(device, [0, 0])
     for value in (1, 2):
         encoder = new_encoder(device)
-        native.copy(encoder, source, 0, target, 4 * (value - 1), 4)
-        native.write_buffer(device.queue, source, bytearray(struct.pack("I", value)), keep_gil)
-        native.submit(encoder, device.queue, keep_gil)
+        native.copy(encoder, handle(source), 0, handle(target), 4 * (value - 1), 4)
+        native.write_buffer(handle(device.queue), handle(source), struct.pack("I", value))
+        submit(device, encoder)
     assert content(device, target) == [1, 2]
 
 
-def test_a_bad_command_raises_from_submit_and_the_device_survives(device, keep_gil):
+def test_a_bad_command_is_reported_before_finish_returns_and_the_device_survives(device):
     target, encoder = words(device, [7]), new_encoder(device)
-    native.clear(encoder, target, 0, 8)
-    with pytest.raises(wgpu.GPUValidationError):
-        native.submit(encoder, device.queue, keep_gil)
+    native.clear(encoder, handle(target), 0, 8)
+    (error,) = errors_of(lambda: native.finish(encoder))
+    assert not is_loss(wgpu.GPUError(error))
     assert content(device, target) == [7]
 
 
-def test_submit_without_a_queue_runs_nothing(device):
+def test_another_threads_errors_are_not_reported(device):
+    def fail():
+        with pytest.raises(wgpu.GPUValidationError):
+            device.create_buffer(size=4, usage=0)
+
+    with ThreadPoolExecutor(1) as other:
+        assert errors_of(lambda: other.submit(fail).result()) == []
+
+
+def test_finishing_runs_nothing(device):
     target, encoder = words(device, [7]), new_encoder(device)
-    native.clear(encoder, target, 0, 4)
-    native.submit(encoder, None)
+    native.clear(encoder, handle(target), 0, 4)
+    assert errors_of(lambda: native.finish(encoder)) == []
     assert content(device, target) == [7]
 
 
 def test_finishing_an_encoder_detects_a_lost_device():
     device = plain_device()
     device.destroy()
-    with pytest.raises(wgpu.GPUError, match=r"(?i)device is lost"):
-        native.submit(new_encoder(device), None)
+    assert is_loss(wgpu.GPUError(errors_of(lambda: native.finish(new_encoder(device)))[0]))
 
 
-def test_waiting_for_a_submission_by_its_index_runs_its_callback(device, keep_gil):
+def test_a_released_device_has_no_handle():
+    device = plain_device()
+    native.release_device(device)
+    assert device._internal is None
+
+
+def test_waiting_for_a_submission_by_its_index_runs_its_callback(device):
     outcomes = []
-    first, second = (native.submit(new_encoder(device), device.queue, keep_gil) for _ in range(2))
-    native.on_work_done(device.queue, outcomes.append, keep_gil)
-    native.wait_for(device, second)
+    first, second = (submit(device, new_encoder(device)) for _ in range(2))
+    native.on_work_done(handle(device.queue), outcomes.append)
+    native.poll(handle(device), second)
     assert first < second and outcomes == [True]
 
 
-def test_callbacks_come_inside_calls_to_wgpu_on_the_calling_thread(device):
+def test_callbacks_come_inside_calls_to_wgpu_on_the_calling_thread():
+    device = plain_device()  # wgpu-py's polling thread has never been woken for this one
     threads, buffer = [], device.create_buffer(size=4, usage="MAP_WRITE|COPY_SRC")
-    native.start_map(buffer, True, lambda mapped: threads.append(threading.get_ident()))
+    native.start_map(handle(buffer), 4, True, lambda mapped: threads.append(threading.get_ident()))
     assert polled(device, threads) == [threading.get_ident()]
 
 
-def test_mapped_bytes_are_the_buffers_own_in_both_directions(device, keep_gil):
-    up = device.create_buffer(size=8, usage="MAP_WRITE|COPY_SRC")
-    down = device.create_buffer(size=8, usage="MAP_READ|COPY_DST")
+def test_mapped_bytes_are_the_buffers_own_in_both_directions(device):
+    buffers = [device.create_buffer(size=8, usage=u) for u in ("MAP_WRITE|COPY_SRC", "MAP_READ|COPY_DST")]
+    up, down = map(handle, buffers)
     for message in (b"first...", b"second.."):
         writable, readable, encoder = [], [], new_encoder(device)
-        native.start_map(up, True, writable.append, keep_gil)
+        native.start_map(up, 8, True, writable.append)
         assert polled(device, writable) == [True]
-        native.mapped_bytes(up, keep_gil)[:] = list(message)
-        native.unmap(up, keep_gil)
+        bytes_at(native.mapped_address(up, 8), 8)[:] = list(message)
+        native.unmap(up)
         native.copy(encoder, up, 0, down, 0, 8)
-        native.submit(encoder, device.queue, keep_gil)
-        native.start_map(down, False, readable.append, keep_gil)
+        submit(device, encoder)
+        native.start_map(down, 8, False, readable.append)
         assert polled(device, readable) == [True]
-        assert native.mapped_bytes(down, keep_gil).tobytes() == message
-        native.unmap(down, keep_gil)
+        assert bytes_at(native.mapped_address(down, 8), 8).tobytes() == message
+        native.unmap(down)
 
 
-def test_destroying_a_buffer_answers_its_pending_map_with_false(device):
+def test_destroying_a_buffer_answers_its_pending_map_with_false():
+    device = plain_device()
     outcomes, buffer = [], device.create_buffer(size=4, usage="MAP_READ|COPY_DST")
-    native.start_map(buffer, False, outcomes.append)
+    native.start_map(handle(buffer), 4, False, outcomes.append)
     buffer.destroy()
     assert polled(device, outcomes) == [False]
 
@@ -212,12 +193,12 @@ def test_timestamps_count_ticks_of_the_stated_period(device):
     before = time.perf_counter()
     for index in range(2):
         encoder = new_encoder(device)
-        native.timestamp_writer(queries, index)(encoder)
-        native.wait_for(device, native.submit(encoder, device.queue))
+        native.write_timestamp(encoder, handle(queries), index)
+        native.poll(handle(device), submit(device, encoder))
         time.sleep(0.01)
     elapsed, encoder = time.perf_counter() - before, new_encoder(device)
-    native.resolve_timestamps(encoder, queries, 2, target)
-    native.submit(encoder, device.queue)
+    native.resolve(encoder, handle(queries), 0, 2, handle(target), 0)
+    submit(device, encoder)
     first, second = content(device, target, "u8")
     assert 0.009 < (second - first) * native.timestamp_period(device.queue) < elapsed
 
