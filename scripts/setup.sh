@@ -1,4 +1,4 @@
-# Set-up that scripts/demo and scripts/test share. They source this file.
+# Set-up that the other scripts share. They source this file.
 # Python packages go to .tools/venv in the checkout. PYTHON picks the interpreter that it is made from.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -8,17 +8,65 @@ python=$tools/venv/bin/python
 say() { echo "setup: $*" >&2; }
 fail() { say "$*"; exit 1; }
 has() { command -v "$1" >/dev/null; }
+find_conda() { type -P micromamba mamba conda | head -n 1 || true; }
+prefers_apt() { has apt-get && [[ $EUID == 0 || -z $(find_conda) ]]; }
+config() { "$python" -c 'import sys, sysconfig; print(sysconfig.get_config_var(sys.argv[1]))' "$1"; }
 
-# Installs the checkout with the given extras, at the versions in requirements.txt.
+# Installs the checkout with the given extras, at the versions in requirements.txt, and builds its native executor.
 install_python_packages() {
-    local extras=$1 state
+    local extras=$1 state module
     [[ -x $tools/venv/bin/pip ]] && "$python" -c '' 2>/dev/null || make_venv
+    use_conda_compiler
     state="$root $(cat "$root/pyproject.toml" "$root/scripts/requirements.txt" | cksum)"
-    [[ $(cat "$tools/venv/installed-$extras" 2>/dev/null) == "$state" ]] && return
-    say "installing .[$extras] into $tools/venv"
-    "$python" -m pip install --quiet --disable-pip-version-check --no-compile \
-        --constraint "$root/scripts/requirements.txt" --editable "$root[$extras]" >&2
-    echo "$state" >"$tools/venv/installed-$extras"
+    module=$root/taskgraph/backends/webgpu/_executor$(config EXT_SUFFIX)
+    if [[ $(cat "$tools/venv/built" 2>/dev/null) != "$(build_state "$module")" ]]; then
+        rm -f "$module" # a build that fails would leave the old one in use
+        if ensure_compiler; then rm -f "$tools/venv/installed-$extras"; fi
+    fi
+    if [[ $(cat "$tools/venv/installed-$extras" 2>/dev/null) != "$state" ]]; then
+        say "installing .[$extras] into $tools/venv"
+        "$python" -m pip install --quiet --disable-pip-version-check --no-compile \
+            --constraint "$root/scripts/requirements.txt" --editable "$root[$extras]" >&2
+        echo "$state" >"$tools/venv/installed-$extras"
+    fi
+    if [[ -f $module ]]; then
+        build_state "$module" >"$tools/venv/built"
+        return
+    fi
+    rm -f "$tools/venv/built"
+    say "the native executor is not built. For the reason, run: $python -m pip install -v --no-deps -e $root"
+    [[ ${TASKGRAPH_EXECUTOR:-} != native ]] || fail "TASKGRAPH_EXECUTOR=native cannot do without it"
+    say "its slower Python twin will run instead"
+}
+
+build_state() { cat "$root/pyproject.toml" "$root"/taskgraph/backends/webgpu/c/*.[ch] "$1" 2>/dev/null | cksum || true; }
+
+has_compiler() {
+    # CC and CPPFLAGS can each hold several words.
+    ${CC:-$(config CC)} ${CPPFLAGS:-} -I"$(config INCLUDEPY)" -fsyntax-only -x c - <<<'#include <Python.h>' 2>/dev/null
+}
+
+use_conda_compiler() {
+    [[ -x $tools/compiler/bin/gcc && -z ${CC:-} ]] || return 0
+    export CC=$tools/compiler/bin/gcc
+    [[ -f $(config INCLUDEPY)/Python.h ]] ||
+        export CPPFLAGS="-I$tools/compiler/include/python$(config py_version_short) ${CPPFLAGS:-}"
+}
+
+# Where a C compiler or Python's headers are missing, installs them. Returns whether both are there.
+ensure_compiler() {
+    has_compiler && return
+    [[ -z ${CC:-} && ${TASKGRAPH_EXECUTOR:-} != python ]] || return 1 # the caller has chosen
+    local conda version headers=()
+    conda=$(find_conda) version=$(config py_version_short)
+    say "the native executor needs a C compiler and Python's headers"
+    if prefers_apt; then
+        [[ -f $(config INCLUDEPY)/Python.h ]] || headers=("libpython$version-dev")
+        (apt_install gcc libc6-dev "${headers[@]}") && has_compiler && return
+    fi
+    [[ -n $conda ]] || return 1
+    [[ -f $(config INCLUDEPY)/Python.h ]] && headers=() || headers=("python=$version")
+    conda_install compiler gcc "${headers[@]}" && use_conda_compiler && has_compiler
 }
 
 make_venv() {
@@ -42,21 +90,25 @@ apt_install() {
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >/dev/null
 }
 
+# Takes the name of a folder in .tools, and the packages to put there.
+conda_install() {
+    local prefix=$tools/$1
+    shift
+    say "installing from conda-forge into $prefix: $*"
+    "$(find_conda)" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$@" >&2
+}
+
 has_adapter() { "$python" -c 'import sys, taskgraph; sys.exit(not taskgraph.devices())' 2>/dev/null; }
 
 # Where there is no adapter, installs Mesa's software Vulkan driver. Any arguments are more Debian packages.
 ensure_adapter() {
     has_adapter && return
-    local conda
-    conda=$(type -P micromamba mamba conda | head -n 1) || true
     if [[ ! -d $tools/mesa/share/vulkan ]]; then
         say "no GPU adapter was found, so Mesa's software Vulkan driver (lavapipe) will stand in for one"
-        if has apt-get && [[ $EUID == 0 || -z $conda ]]; then
+        if prefers_apt; then
             apt_install mesa-vulkan-drivers libvulkan1 "$@"
-        elif [[ -n $conda ]]; then
-            say "installing conda-forge's mesa-lavapipe and libvulkan-loader into $tools/mesa"
-            "$conda" create --quiet --yes --prefix "$tools/mesa" --override-channels --channel conda-forge \
-                mesa-lavapipe libvulkan-loader >&2
+        elif [[ -n $(find_conda) ]]; then
+            conda_install mesa mesa-lavapipe libvulkan-loader
         else
             fail "install your distribution's mesa-vulkan-drivers, or micromamba, and run this again"
         fi
