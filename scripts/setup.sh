@@ -121,5 +121,29 @@ ensure_adapter() {
     has_adapter || fail "there is still no adapter. For the reason, run: $python -m taskgraph"
 }
 
+has_both_mesa_adapters() {
+    "$python" -c '
+import sys, taskgraph
+backends = {adapter.backend[:6] for adapter in taskgraph.devices() if adapter.kind == "software"}
+sys.exit(not backends >= {"Vulkan", "OpenGL"})' 2>/dev/null
+}
+
+# Installs what the tests need, and sets `selection` to pytest's arguments for those that can run.
+prepare_tests() {
+    local opengl=(libegl1 libegl-mesa0 libgl1-mesa-dri)
+    install_python_packages dev
+    ensure_adapter "${opengl[@]}"
+    selection=()
+    if ! has_both_mesa_adapters; then
+        if [[ -n ${CI:-} ]]; then
+            apt_install mesa-vulkan-drivers libvulkan1 "${opengl[@]}"
+        else
+            say "leaving out the few tests that need both of Mesa's adapters, Vulkan and OpenGL."
+            say "on Debian, they need: apt-get install mesa-vulkan-drivers ${opengl[*]}"
+            selection=(-m "not mesa")
+        fi
+    fi
+}
+
 # Mesa complains on every start where this is unset, as it is in containers.
 export XDG_RUNTIME_DIR=${XDG_RUNTIME_DIR:-$tools}

@@ -53,12 +53,16 @@ def on_a_copy(array):
     return np.ndarray(array.shape, array.dtype, array.base.copy(), offset, array.strides)
 
 
+def with_padding(array):
+    return np.frombuffer(array.view(f"V{array.itemsize}").tobytes(), "u1")
+
+
 def check_upload(schedulers, source, dtype):
     packed = []
     for gpu in schedulers:
         x = gpu.buffer(source.shape, dtype)
         gpu.copy_in(x, source)
-        packed.append(gpu.copy_out(x, bytearray(x.nbytes)).result(PATIENCE))
+        packed.append(gpu.copy_out(x, with_padding).result(PATIENCE))
         gpu.free(x)
         same = field_bytes(np.ndarray(source.shape, dtype, packed[-1])) == field_bytes(source)
         assert same, (gpu.stats().executor, source.shape, source.strides, source.dtype, dtype)
