@@ -2,8 +2,8 @@
 
 from taskgraph.engine.batches import Block
 from taskgraph.engine.failures import Failure
+from taskgraph.engine.ledger import Ledger
 from taskgraph.engine.lines import Line
-from taskgraph.engine.memory.ledger import Ledger
 from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Segment
 from taskgraph.engine.staging import Staging

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from taskgraph.engine.batches import Batch, Block, Move, Operation, Span, Use
-from taskgraph.engine.memory.ledger import Ledger
+from taskgraph.engine.ledger import Ledger
 from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Part, Segment
 from taskgraph.engine.staging import Staging

@@ -6,7 +6,7 @@ executor lets them take turns.
 """
 
 from taskgraph.engine.batches import Block, Use
-from taskgraph.engine.memory.ledger import Ledger
+from taskgraph.engine.ledger import Ledger
 from taskgraph.engine.tuning import Tuning
 from taskgraph.units import KiB, MiB
 

@@ -1,1 +1,1 @@
-"""Device memory: the blocks that are held, what they hold, and whose turn it is to get more."""
+"""Device memory: what its blocks hold, and whose turn it is to get more."""

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from enum import Enum
 
-from taskgraph.engine.memory.ledger import Ledger
+from taskgraph.engine.ledger import Ledger
 from taskgraph.engine.segments import Scope, Segment
 from taskgraph.engine.states import BLOCKED
 from taskgraph.graph.buffers import Storage

@@ -1,5 +1,5 @@
 // Calls to wgpu. Its functions come from the library that wgpu-py has loaded, so nothing is linked.
-// tests/backends/test_native.py checks these declarations against wgpu's own.
+// tests/backends/test_declarations.py checks these declarations against wgpu's own.
 #include "executor.h"
 
 typedef struct { const char *data; size_t length; } Text;
