@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from taskgraph.backends.protocol import Report
 from taskgraph.driver.tickets import Ticket
-from taskgraph.engine.batches import Batch, HostCopy, Move, Operation
+from taskgraph.engine.batches import Batch, Move
 from taskgraph.engine.protocol import Declare, Note
 from taskgraph.graph.buffers import Storage
 from taskgraph.graph.history import History
@@ -28,6 +28,9 @@ class _Entry:
     node: Node | tuple[str, Storage]
     queued: float
     after: list[int]
+    """By the engine's ids."""
+    follows: Sequence[int] = ()
+    """By the ids of spans."""
     submitted: float = math.inf
     started: float = math.inf
     ended: float = -math.inf
@@ -36,10 +39,11 @@ class _Entry:
     short_since: float | None = None
     settled: float | None = None
     error: str | None = None
+    has_span: bool = False
 
 
 class Recording:
-    """Listening only appends. Most spans are worked out in `finish`, after the traced work."""
+    """Spans are worked out as batches end, when the driver mostly has nothing else to do."""
 
     def __init__(self, trace: Trace, clock: Callable[[], float], simulated: bool = False) -> None:
         self.trace = trace
@@ -49,10 +53,17 @@ class Recording:
         self.unsettled = 0
         self.is_over = False
         self.on_settled: Callable[[], object] | None = None
-        self._ids = itertools.count()
+        self._ids, self._submissions = itertools.count(), itertools.count(1)
         self._entries: dict[int, _Entry] = {}
-        self._batches: dict[Batch, tuple[Report, list[Operation], list[HostCopy], list[HostCopy]]] = {}
-        self._changes: list[tuple[float, int, int, Storage | None, bool, Batch | None]] = []
+        self._unlinked: deque[_Entry] = deque()
+        """The nodes whose edges by buffer have yet to be found."""
+        self._histories: defaultdict[Storage, History[int]] = defaultdict(History)
+        self._reports: dict[Batch, Report] = {}
+        self._alive: dict[tuple[Storage, int], None] = {}
+        self._buffer_bytes: defaultdict[int, int] = defaultdict(int)
+        self._samples: dict[int, MemorySample] = {}
+        self._peak = 0
+        self._changes: deque[tuple[float, int, int, Storage | None, bool, Batch | None]] = deque()
         """Of memory: time, device, bytes held, a buffer, whether that came or went, and with which batch."""
 
     def begin(self, device: int, held: int, resident: Iterable[Storage]) -> None:
@@ -68,6 +79,7 @@ class Recording:
                 after += [each._id for each in ticket._after] if ticket else []
                 queued = self.queued.pop(ticket, last) if ticket else last
                 self._entries[id] = _Entry(next(self._ids), node, queued - self._zero, after)
+                self._unlinked.append(self._entries[id])
                 self.unsettled += 1
 
     def settled(self, ids: range, error: str | None) -> None:
@@ -76,6 +88,8 @@ class Recording:
             if entry is not None and entry.settled is None:
                 entry.settled, entry.error = now, error
                 self.unsettled -= 1
+                if error is None:  # a failed node's batch may yet end
+                    self._add_node(entry, now)
         if not self.unsettled and self.on_settled is not None:
             self.on_settled()
 
@@ -105,8 +119,10 @@ class Recording:
 
     def completed(self, report: Report, held: int) -> None:
         batch = report.batch
-        self._batches[batch] = report, batch.operations, batch.fills, batch.drains
+        self._reports[batch] = report
+        self._add_batch(report)
         self._changes.append((self._now(), batch.device, held, None, True, None))
+        self._add_memory(everything=False)
 
     def compiled(self, id: int, device: int, name: str, started: float, ended: float) -> None:
         if id in self._entries:
@@ -127,28 +143,18 @@ class Recording:
         self._span("transfer function", "host_copy", *times, entry.device, serves=(entry.id,), **details)
 
     def finish(self) -> None:
-        numbers = itertools.count(1)
-        for parts in self._batches.values():
-            self._add_batch(numbers, *parts)
-        histories: defaultdict[Storage, History[int]] = defaultdict(History)
         for entry in self._entries.values():
-            after = {self._entries[each].id for each in entry.after if each in self._entries}
-            for access in () if isinstance(entry.node, tuple) else entry.node.accesses:
-                after.update(histories[access.storage].add(entry.id, access))
-            if entry.settled is not None:
-                self.trace.spans.append(
-                    self._node_span(entry, entry.settled, tuple(sorted(after - {entry.id})))
-                )
-        self._add_memory()
+            if entry.settled is not None and not entry.has_span:
+                self._add_node(entry, entry.settled)
+        self._add_memory(everything=True)
         self.trace.spans.sort(key=lambda span: (span.started, span.id))
 
     def _now(self) -> float:
         return self._clock() - self._zero
 
-    def _add_batch(
-        self, numbers: Iterator[int], report: Report, operations: list[Operation], *copies: list[HostCopy]
-    ) -> None:
-        device, zero = report.batch.device, self._zero
+    def _add_batch(self, report: Report) -> None:
+        batch, zero = report.batch, self._zero
+        device, operations, copies = batch.device, batch.operations, (batch.fills, batch.drains)
         tags = [each[0] if isinstance(each, tuple) else each.tag for each in operations]
         entries = [self._entries[tag] for tag in dict.fromkeys(tags) if tag in self._entries]
         if not entries:
@@ -162,7 +168,7 @@ class Recording:
         moves = [operation for operation in operations if isinstance(operation, Move)]
         span = Span(
             next(self._ids),
-            f"submission {next(numbers)}",
+            f"submission {next(self._submissions)}",
             "submission",
             *(submitted, submitted, started, ended),
             "estimated" if self._simulated else "device" if report.stamped else "watched",
@@ -184,28 +190,30 @@ class Recording:
                 details = {"serves": serves, "nbytes": sum(row[5] for row in rows), "direction": direction}
                 self._span(name, "host_copy", began - zero, done - zero, device, **details)
 
-    def _add_memory(self) -> None:
+    def _add_memory(self, everything: bool) -> None:
         """The engine works ahead of the device, so a change is shown when its batch ran."""
-        alive: dict[tuple[Storage, int], None] = {}
-        buffers: defaultdict[int, int] = defaultdict(int)
-        latest: defaultdict[int, tuple[float, int, int]] = defaultdict(lambda: (0.0, -1, -1))
-        peak = 0
-        for time, device, held, storage, came, batch in self._changes:
-            if batch in self._batches:
-                report = self._batches[batch][0]
-                time = (report.started if came else report.ended) - self._zero
-                time = max(time, 0.0)
+        changes, alive, buffers = self._changes, self._alive, self._buffer_bytes
+        while changes:
+            time, device, held, storage, came, batch = changes[0]
+            if batch is not None and batch in self._reports:
+                report = self._reports[batch]
+                time = max((report.started if came else report.ended) - self._zero, 0.0)
+            elif not (everything or batch is None or batch.finished):
+                return
+            changes.popleft()
             if storage is not None and came:
                 alive[storage, device], buffers[device] = None, buffers[device] + storage.padded
             elif storage is not None and alive.pop((storage, device), True) is None:
                 buffers[device] -= storage.padded
                 self._span(f"release {storage.label}", "release", time, time, device, nbytes=storage.nbytes)
-            if latest[device][1:] != (held, buffers[device]):
-                latest[device] = max(time, latest[device][0]), held, buffers[device]
-                self.trace.memory.append(MemorySample(latest[device][0], device, held, buffers[device]))
+            last = self._samples.get(device)
+            if last is None or (last.held, last.buffers) != (held, buffers[device]):
+                time = max(time, last.time if last else 0.0)
+                self._samples[device] = MemorySample(time, device, held, buffers[device])
+                self.trace.memory.append(self._samples[device])
             # Listing them takes time, so a peak counts as new only if it is clearly higher.
-            if (total := sum(buffers.values())) > peak * 1.01:
-                peak, largest = total, sorted(alive, key=lambda pair: -pair[0].nbytes)
+            if (total := sum(buffers.values())) > self._peak * 1.01:
+                self._peak, largest = total, sorted(alive, key=lambda pair: -pair[0].nbytes)
                 self.trace.peak_buffers = tuple(LiveBuffer.of(each, (where,)) for each, where in largest)
 
     def _span(self, name: str, kind: str, started: float, ended: float, device: int, **details: Any) -> None:
@@ -213,6 +221,17 @@ class Recording:
         self.trace.spans.append(
             Span(next(self._ids), name, kind, started, started, started, ended, timing, device, **details)
         )
+
+    def _add_node(self, entry: _Entry, settled: float) -> None:
+        while self._unlinked and self._unlinked[0].id <= entry.id:
+            first = self._unlinked.popleft()
+            assert isinstance(first.node, Node)
+            first.follows = [
+                e for a in first.node.accesses for e in self._histories[a.storage].add(first.id, a)
+            ]
+        after = {*entry.follows, *(self._entries[each].id for each in entry.after if each in self._entries)}
+        self.trace.spans.append(self._node_span(entry, settled, tuple(sorted(after - {entry.id}))))
+        entry.has_span = True
 
     def _node_span(self, entry: _Entry, settled: float, after: tuple[int, ...]) -> Span:
         node = entry.node

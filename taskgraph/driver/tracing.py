@@ -33,8 +33,12 @@ class Tracing:
             recording = self._recording = Recording(trace, runner.now, self._simulated)
             # If an interrupt keeps the block from being entered or left, dropping this ends the trace.
             runner.tracing = weakref.ref(self, lambda _: runner.do(partial(_detach, runner, recording)))
-            runner.do(partial(_attach, runner, recording))
-            runner.put = partial(_put_timed, runner, recording)
+            try:
+                runner.do(partial(_attach, runner, recording))
+                runner.put = partial(_put_timed, runner, recording)
+            except BaseException:
+                self._finish()
+                raise
         return trace
 
     async def __aenter__(self) -> Trace:

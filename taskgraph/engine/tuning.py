@@ -13,7 +13,7 @@ class Tuning:
     overhead: int
     """The bytes that the backend holds for itself."""
     ring: int
-    """The most staging in each direction."""
+    """How much staging of one size each direction aims at."""
     piece: int
     """The most that one staging block holds."""
     look_ahead: int

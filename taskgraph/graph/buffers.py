@@ -10,6 +10,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn, SupportsIndex
 
 import numpy as np
@@ -20,6 +21,7 @@ from taskgraph.units import format_bytes
 
 NEVER = sys.maxsize
 _ANY_ALIGNMENT = 256  # suits every device
+_name_of = lru_cache(operator.attrgetter("name"))  # NumPy works it out anew each time, in Python
 
 
 class Owner:
@@ -62,7 +64,7 @@ class Storage:
 
     @property
     def label(self) -> str:
-        return self.name or f"{self.dtype.name}{list(self.shape)}"
+        return self.name or f"{_name_of(self.dtype)}{list(self.shape)}"
 
     def __str__(self) -> str:
         return f"buffer {self.label!r} ({format_bytes(self.nbytes)}, declared at {place(self.origin)})"

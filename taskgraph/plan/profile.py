@@ -38,7 +38,7 @@ class Profile:
     submit_time: float = 1e-4
     """From submitting to an idle device until the host knows that it has finished."""
     node_time: float = 2e-5
-    """The host's own work for each node."""
+    """The host's own work for each transfer."""
     arithmetic_rate: float = 1e13
     """f32 operations a second. Until a kernel has been timed, placement compares devices by this."""
     speed: float = 1.0

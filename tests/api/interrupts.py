@@ -7,6 +7,7 @@ import inspect
 import itertools
 import os
 import sys
+import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -51,9 +52,11 @@ class Interrupt:
             sys.settrace(self._trace)
             try:
                 yield
-            except KeyboardInterrupt:
+            except KeyboardInterrupt as error:
                 if self.place is None:
                     raise
+                traceback.clear_frames(error.__traceback__)  # from Python 3.12, contextlib leaves a cycle
+                error.__traceback__ = None
                 return
             finally:
                 sys.settrace(before)
