@@ -185,6 +185,8 @@ class Driver(Runner):
             if self.mailbox.wait(reminder or quiet_after, self.spin, *doorbells[:1]):
                 quiet_after = _TRIM_AFTER
             else:
+                if not reminder:
+                    self.tables.host.trim()
                 self.send(p.Quiet(long=not reminder))
                 self.mailbox.wait(0.0, 0.0)
                 quiet_after = quiet_after if reminder else math.inf
@@ -217,6 +219,7 @@ class Driver(Runner):
                 if not failure.seen:
                     failure.seen = True
                     logger.error("a failure was never awaited", exc_info=failure.error(node))
+        self.tables.host.trim()
         self.stopped = True
         self._wake_everyone()
 

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
-import numpy as np
-
 from taskgraph.backends.protocol import Backend
 from taskgraph.driver.checks import Checks
+from taskgraph.driver.host_memory import HostMemory
 from taskgraph.driver.recording import Recording
 from taskgraph.driver.tickets import ScopeState, Ticket
 from taskgraph.driver.waiters import Waiters
@@ -46,7 +45,7 @@ class Tables:
         self._backends, self._checks = backends, checks
         self.tickets: dict[int, Ticket] = {}
         self.adopted: weakref.WeakKeyDictionary[Storage, Any] = weakref.WeakKeyDictionary()
-        self._host_memory: weakref.WeakKeyDictionary[Region, Array] = weakref.WeakKeyDictionary()
+        self.host = HostMemory()
         self.waiters = Waiters()
         self.recording: Recording | None = None
         self.jobs: list[Calling | Compiling | Ticket | Failure] = []
@@ -74,12 +73,7 @@ class Tables:
         self._backends[block.device].destroy(block)
 
     def host_memory(self, nbytes: int) -> Region | None:
-        try:
-            array = np.empty(nbytes, np.uint8)
-        except MemoryError:
-            return None
-        self._host_memory[region := Region(array, array.dtype, False)] = array
-        return region
+        return self.host.take(nbytes)
 
     def submit(self, batch: Batch) -> None:
         self._backends[batch.device].submit(batch)
@@ -94,7 +88,7 @@ class Tables:
         self.jobs.append(Compiling(device, shader, id))
 
     def call(self, id: int, data: Block | Region | None, at: int) -> None:
-        array = self._host_memory[data] if isinstance(data, Region) else None
+        array = self.host.give_away(data) if isinstance(data, Region) else None
         self.jobs.append(Calling(self.tickets[id], data if isinstance(data, Block) else None, at, array))
 
     def interrupt(self, id: int) -> None:
@@ -155,6 +149,7 @@ class Tables:
             self.recording.note(what, details)
 
     def release(self) -> None:
+        self.host.collect()
         finished, self._finished, self.released = self._finished, [], []
         for ticket in finished:
             ticket._payload, ticket._after = None, ()

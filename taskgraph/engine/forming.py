@@ -2,7 +2,8 @@
 
 A node stands alone if it may have to wait for more than the issue of earlier segments: for a user event,
 a function, a compile, the end of another node, or a node that itself stands alone. So independent nodes
-still pass it. With several devices, only kernels share a segment.
+still pass it. Those that follow a compile stand alone only while it lasts: a loop would otherwise never
+get back to long segments. With several devices, only kernels share a segment.
 """
 
 from collections import deque
@@ -66,7 +67,7 @@ class Forming:
         self._flow, self._hazards, self._admission, self._contents = flow, hazards, admission, contents
         self._issuer, self._turns, self._outside = issuer, turns, outside
         self._several = len(devices) > 1
-        self._compiled = devices[0].compiled
+        self._compiled, self._compiling = devices[0].compiled, devices[0].compiling
 
     def declare(self, declared: Declare, awaited: Sequence[int] = ()) -> None:
         """`awaited` are nodes that the first of them must see settled."""
@@ -81,9 +82,9 @@ class Forming:
         nodes, first, late_uses = declared.nodes, declared.first, self._contents.late_uses
         start, room, nbytes, meets_others = first, 0, 0, False  # the open segment can take ids up to `room`
         for id, node in enumerate(nodes, first):
-            kind, edges = type(node), None
+            kind, edges, briefly = type(node), None, False
             if kind is Compute:
-                alone = node.launch.key not in self._compiled and not several
+                alone, briefly = False, node.launch.key not in self._compiled and not several
             elif kind is Free:
                 alone = several or node.accesses[0][0] in late_uses
             elif (kind is Send or kind is Fetch) and (region := node.region) is not None:
@@ -101,13 +102,15 @@ class Forming:
                         alone, edges = alone or self._is_awaited(earlier, node), edges or _NO_CONFLICTS
                     elif several or (type(nodes[earlier - first]), kind) not in _KEPT_BY_THE_QUEUE:
                         alone = alone or not self._queue_suffices(nodes[earlier - first], node)
-            if id < room and not (alone or edges or users):
+            if id < room and not (alone or briefly or edges or users):
                 continue
 
             meets = False
             for access in node.accesses if users else ():
                 if (others := users.get(access[0])) is not None:
                     alone, meets = bool(alone or others.alone_writing or (access[4] and others.alone)), True
+            briefly = not alone and (briefly or bool(self._compiling and (meets or edges) and not several))
+            alone = alone or briefly
             if alone and segment is not None:
                 self._close(segment, id, meets_others)
                 segment = None
@@ -118,7 +121,7 @@ class Forming:
                     segment.run = run
             meets_others |= meets
             if alone or edges or several:
-                segment.alone = alone
+                segment.alone, segment.may_wait_long = alone, alone and not briefly
                 self._add_edges(segment, id, node, edges)
                 for earlier in awaited:
                     flow.depend(earlier, segment, id)
@@ -154,7 +157,8 @@ class Forming:
         other = self._flow.unfinished.get(earlier)
         if other is None:
             return False
-        return (other.alone and not other.issued) or not self._queue_suffices(other.node(earlier), node)
+        waits_long = other.may_wait_long and not other.issued
+        return waits_long or not self._queue_suffices(other.node(earlier), node)
 
     def _is_read_first(self, declared: Declare, earlier: int, node: Node) -> bool:
         """Whether it is an upload from the array that this node downloads to, which batches do in turn."""

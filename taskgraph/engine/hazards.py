@@ -19,7 +19,7 @@ class Users:
         self.history = history
         self.segments: OrderedDict[Segment, None] = OrderedDict()
         self.alone = self.alone_writing = 0
-        """The accesses by nodes that stand alone, and may therefore wait for long."""
+        """The accesses by nodes that stand alone and may wait for long."""
 
 
 class Hazards:
@@ -40,8 +40,8 @@ class Hazards:
             if (users := self.users.get(access[0])) is None:
                 users = self.users[access[0]] = Users(History(self._join))
             users.segments[segment] = None
-            users.alone += segment.alone
-            users.alone_writing += segment.alone and access[4]
+            users.alone += segment.may_wait_long
+            users.alone_writing += segment.may_wait_long and access[4]
             for earlier in users.history.add(segment, access):
                 self._flow.follow(earlier, segment)
 
@@ -54,8 +54,8 @@ class Hazards:
             users.segments.pop(segment, None)
             if users.segments:
                 users.history.remove(segment, access)
-                users.alone -= segment.alone
-                users.alone_writing -= segment.alone and access[4]
+                users.alone -= segment.may_wait_long
+                users.alone_writing -= segment.may_wait_long and access[4]
             else:
                 del self.users[access[0]]
                 unused.append(access[0])

@@ -29,6 +29,8 @@ class Segment:
 
     state = BLOCKED
     alone = False
+    may_wait_long = False
+    """It stands alone for more than a compile."""
     issued = False
     blockers = 0
     followers: "list[Segment] | None" = None

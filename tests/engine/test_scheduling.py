@@ -83,6 +83,19 @@ def test_consecutive_nodes_share_a_segment(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_a_loop_gets_back_to_long_segments_once_its_kernel_is_compiled(seed):
+    simulation = Watched(seed)
+    with counted_moves() as taken, simulation.scope.scope() as scope:
+        ones, total = scope.upload(np.ones(SHORT, np.uint32)), scope.buffer(SHORT, np.uint32)
+        for k in range(600):
+            scope.compute(mix(a=ones, b=total, k=k), threads=SHORT)
+            while k == 199 and not simulation.posted:
+                assert simulation.step()
+        assert_holds(scope, total, range(600))
+    assert 200 <= taken[READY, "issue"] <= 210
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_the_segments_of_many_scopes_share_a_submission(seed):
     simulation = Watched(seed).warm_up()
     before = simulation.stats().submissions
