@@ -54,6 +54,7 @@ class Graph(Verbs[GraphNode], Pictured):
 
     def __init__(self) -> None:
         self._owner = Owner(family=object())
+        self._release, self._small_need, self._known_launches = None, -1, ()
         self._template = Template()
         self._plans: dict[int | None, Plan] = {}
         self._arrays: HostOrder[int] = HostOrder()

@@ -122,7 +122,7 @@ class Scope(Verbs[Event]):
 
     def lend(self, buffer: Buffer) -> Loan:
         """`with` or `async with` it for the buffer's `wgpu.GPUBuffer`, once earlier nodes are done."""
-        self._access(buffer, True, True)
+        self._use(buffer, True, True)
         if is_view(buffer) or not buffer.nbytes:
             raise UsageError("only a whole buffer that is not empty can be lent")
         return Loan(
@@ -201,7 +201,7 @@ class Scope(Verbs[Event]):
     def _declare_upload(self, parts: Parts, after: Sequence[Event], copy: bool) -> Event:
         send, source = lower_upload(parts)
         region = send.region
-        if region is None or copy or send.accesses[0][0].nbytes >= self._small_need - 3:
+        if region is None or copy or send.accesses[0].storage.nbytes >= self._small_need - 3:
             self._check_node(Upload(*parts))
         if region is None or not copy:
             event = self._declare(send, after, source)
@@ -217,8 +217,8 @@ class Scope(Verbs[Event]):
         return event
 
     def _declare_download(self, parts: Parts, after: Sequence[Event], answer: Any, counted: bool) -> Event:
-        _, _, ((storage, _, _, _, _),), _, _, target = parts
-        if storage.nbytes >= self._small_need - 3 or (answer is None and target is not None):
+        _, _, (access,), _, _, target = parts
+        if access.storage.nbytes >= self._small_need - 3 or (answer is None and target is not None):
             self._check_node(Download(*parts))
         fetch, payload, result = lower_download(parts, answer, counted)
         return self._declare(fetch, after, payload, result)
@@ -229,7 +229,7 @@ class Scope(Verbs[Event]):
         return self._declare(step, after, function)
 
     def _declare_loan(self, buffer: Buffer, origin: Origin, returned: Event) -> Event:
-        accesses = (self._access(buffer, True, True),)
+        accesses = self._use(buffer, True, True)
         self._check_node(begin := nodes.Loan(None, origin, accesses, begins=True))
         end = Event(
             self._runner,

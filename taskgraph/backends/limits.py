@@ -91,7 +91,7 @@ class Limits:
             )
 
     def _check_binding(self, kernel: Shader, binding: Binding, access: Access) -> None:
-        storage, start, stop, _, _ = access
+        storage, start, stop = access.storage, access.start, access.stop
         size = binding.min_size if binding.space == "uniform" else stop - start
         alignment, largest = self._alignment[binding.space], self._largest[binding.space]
         if start == stop:

@@ -18,7 +18,7 @@ import numpy as np
 
 from taskgraph.backends.protocol import Adapter, Report
 from taskgraph.backends.stages import Job, Stages
-from taskgraph.engine.batches import Batch, Block, Dispatch, HostCopy, Move, Operation, Paint
+from taskgraph.engine.batches import Batch, Block, Dispatch, HostCopy, Move, Operation, Paint, bounds
 from taskgraph.graph.launches import Shader
 from taskgraph.host.arrays import Array
 from taskgraph.host.strided import gather, scatter
@@ -236,10 +236,12 @@ class SimulatedDevice:
 
     def _run(self, dispatch: Dispatch) -> None:
         _, launch, spans, _, values = dispatch
-        memories = [self._memory[block] for block, _, _ in spans]
+        memories = [self._memory[bounds(span)[0]] for span in spans]
         if self._kernels is not None:
             given = {binding.name: value for binding, value in zip(launch.values, values, strict=True)}
-            for binding, memory, (_, start, stop) in zip(launch.buffers, memories, spans, strict=True):
+            for binding, memory, (_, start, stop) in zip(
+                launch.buffers, memories, map(bounds, spans), strict=True
+            ):
                 given[binding.name] = memory[start:stop].view(binding.dtype)
             self._kernels[launch.shader.name](**given)
 

@@ -67,7 +67,7 @@ class Intake:
             if item._after:
                 after[id] = _after(item)
             if type(node) is Free:
-                _mark_released(node.accesses[0][0], id)
+                _mark_released(node.accesses[0].storage, id)
             id += 1
         self._flush()
 

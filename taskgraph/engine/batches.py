@@ -4,7 +4,7 @@ Each operation and host copy has a tag. That is the id of its node, or is negati
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from taskgraph.graph.launches import Launch
@@ -31,10 +31,14 @@ class Block:
     idle_since: int = 0
 
 
-Span = tuple[Block, int, int]
-"""A block, and the start and the end of the bytes that are bound."""
+Span = Block | tuple[Block, int, int]
+"""What a kernel binds: a whole block, or a block with the start and the end of some of its bytes."""
 Dispatch = tuple[int, Launch, tuple[Span, ...], Grid, Sequence[Any]]
 """A tag, a launch, its buffers, its workgroups and its values."""
+
+
+def bounds(span: Span) -> tuple[Block, int, int]:
+    return (span, 0, span.size) if isinstance(span, Block) else span
 
 
 @dataclass(slots=True)
@@ -63,6 +67,7 @@ HostCopy = tuple[int, Block, int, Region, int, int]
 """A tag, staging and an offset in it, a host array and an offset in its packed bytes, and a length."""
 
 
+@dataclass(slots=True, eq=False)
 class Batch:
     """One submission: fill staging, run the operations, drain staging.
 
@@ -70,24 +75,19 @@ class Batch:
     ones, and the ordinary ones only up to the number `follows`.
     """
 
-    follows = 0
-    traced = False
-    is_empty = False
-    finished = False
-    lost = False
-
-    def __init__(self, device: int, express: bool, number: int) -> None:
-        self.device, self.express = device, express
-        self.number = number
-        """Counts the batches of its line, from 1."""
-        self.staging: list[Block] = []
-        self.fills: list[HostCopy] = []
-        self.checks: list[tuple[int, Region]] = []
-        """Sources that must still match their samples once they are read."""
-        self.operations: list[Operation] = []
-        """A backend may drop them, unless the batch is traced."""
-        self.drains: list[HostCopy] = []
-
-    def forget_work(self) -> None:
-        """Blocks still refer to a finished batch, which must not keep host memory alive."""
-        self.__dict__ = {"finished": True, "lost": self.lost, "number": self.number, "device": self.device}
+    device: int
+    express: bool
+    number: int
+    """Counts the batches of its line, from 1."""
+    traced: bool = False
+    follows: int = 0
+    is_empty: bool = False
+    finished: bool = False
+    lost: bool = False
+    staging: list[Block] = field(default_factory=list)
+    fills: list[HostCopy] = field(default_factory=list)
+    checks: list[tuple[int, Region]] = field(default_factory=list)
+    """Sources that must still match their samples once they are read."""
+    operations: list[Operation] = field(default_factory=list)
+    """A backend may drop them, unless the batch is traced."""
+    drains: list[HostCopy] = field(default_factory=list)

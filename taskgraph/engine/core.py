@@ -175,7 +175,7 @@ class Engine:
                 device.index, batch.workgroups, max(message.seconds - copying, message.seconds / 8)
             )
         parts, parked = batch.parts, batch.parked
-        batch.forget_work()
+        batch.finish()
         for _, segment, start, stop, _ in parts:
             if segment.alone and type(node := segment.node(start)) is Fetch and node.region is None:
                 self._downloaded(segment, node, device)

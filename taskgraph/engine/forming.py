@@ -86,7 +86,7 @@ class Forming:
             if kind is Compute:
                 alone, briefly = False, node.launch.key not in self._compiled and not several
             elif kind is Free:
-                alone = several or node.accesses[0][0] in late_uses
+                alone = several or node.accesses[0].storage in late_uses
             elif (kind is Send or kind is Fetch) and (region := node.region) is not None:
                 alone, nbytes = several, nbytes + region.form.nbytes
                 if not node.private and (found := flow.host.add(id, region, kind is Send, kind is Fetch))[0]:
@@ -107,8 +107,11 @@ class Forming:
 
             meets = False
             for access in node.accesses if users else ():
-                if (others := users.get(access[0])) is not None:
-                    alone, meets = bool(alone or others.alone_writing or (access[4] and others.alone)), True
+                if (others := users.get(access.storage)) is not None:
+                    alone, meets = (
+                        bool(alone or others.alone_writing or (access.writes and others.alone)),
+                        True,
+                    )
             briefly = not alone and (briefly or bool(self._compiling and (meets or edges) and not several))
             alone = alone or briefly
             if alone and segment is not None:

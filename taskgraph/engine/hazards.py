@@ -33,15 +33,15 @@ class Hazards:
             segment.accesses = segment.node(segment.first).accesses
         else:
             accesses = [access for node in segment.nodes(segment.next) for access in node.accesses]
-            written = {access[0] for access in accesses if access[4]}
-            storages = dict.fromkeys([access[0] for access in accesses])
+            written = {access.storage for access in accesses if access.writes}
+            storages = dict.fromkeys([access.storage for access in accesses])
             segment.accesses = [Access(each, 0, each.nbytes, True, each in written) for each in storages]
         for access in segment.accesses:
-            if (users := self.users.get(access[0])) is None:
-                users = self.users[access[0]] = Users(History(self._join))
+            if (users := self.users.get(access.storage)) is None:
+                users = self.users[access.storage] = Users(History(self._join))
             users.segments[segment] = None
             users.alone += segment.may_wait_long
-            users.alone_writing += segment.may_wait_long and access[4]
+            users.alone_writing += segment.may_wait_long and access.writes
             for earlier in users.history.add(segment, access):
                 self._flow.follow(earlier, segment)
 
@@ -49,16 +49,16 @@ class Hazards:
         """Returns the buffers that nothing waits to use now."""
         unused = []
         for access in segment.accesses or ():
-            if (users := self.users.get(access[0])) is None:
+            if (users := self.users.get(access.storage)) is None:
                 continue
             users.segments.pop(segment, None)
             if users.segments:
                 users.history.remove(segment, access)
                 users.alone -= segment.may_wait_long
-                users.alone_writing -= segment.may_wait_long and access[4]
+                users.alone_writing -= segment.may_wait_long and access.writes
             else:
-                del self.users[access[0]]
-                unused.append(access[0])
+                del self.users[access.storage]
+                unused.append(access.storage)
         segment.accesses = segment.positions = None
         return unused
 

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence
 
 from taskgraph.engine.devices import Device
+from taskgraph.engine.drafts import Draft
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.flow import Flow
 from taskgraph.engine.hazards import Hazards
-from taskgraph.engine.lines import Draft
 from taskgraph.engine.memory.admission import Admission, Delay
 from taskgraph.engine.memory.contents import Contents, fault_in, mark
 from taskgraph.engine.memory.residency import Obstacle
@@ -59,10 +59,10 @@ class Issuer:
         ):
             return False
         nodes = segment.nodes(segment.next)
-        for storage, _, _, _, writes in (access for node in nodes for access in node.accesses):
-            block = device.resident.get(storage)
-            if storage in self._contents.backups or (
-                block and (block.used if writes else block.written) > device.ledger.finished
+        for access in (access for node in nodes for access in node.accesses):
+            block = device.resident.get(access.storage)
+            if access.storage in self._contents.backups or (
+                block and (block.used if access.writes else block.written) > device.ledger.finished
             ):
                 return False
         return sum(self._costs.of(node, 0) for node in nodes) <= seconds / 4

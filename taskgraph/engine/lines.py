@@ -7,56 +7,18 @@ A device has one queue, yet a copy overlaps a kernel that comes after it in the 
 a long kernel hides the download that the batch before it made ready, and the upload for the batch after it.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from taskgraph.engine.batches import Batch, Block, Move, Operation, Span, Use
+from taskgraph.engine.batches import Block, Move, Operation, Span, Use
+from taskgraph.engine.drafts import SMALL_TRANSFER, Draft, Slot
 from taskgraph.engine.ledger import Ledger
 from taskgraph.engine.protocol import Outside
-from taskgraph.engine.segments import Part, Segment
 from taskgraph.engine.staging import Staging
 from taskgraph.engine.tuning import Tuning
 from taskgraph.engine.weave import weave
 from taskgraph.graph.buffers import Access, Storage
 from taskgraph.host.forms import Region
-from taskgraph.units import KiB
-
-_SMALL_TRANSFER = 128 * KiB
-_BINDING_ALIGNMENT = 256
-
-
-@dataclass(slots=True)
-class Slot:
-    """A staging block, and how much of it a batch has used."""
-
-    block: Block
-    end: int = 0
-
-
-class Draft(Batch):
-    """A batch, with what the engine needs to lay it out and to know what its end brings about."""
-
-    up: Slot | None = None
-    early_up: Slot | None = None
-    down: Slot | None = None
-    kernels = transferred = 0
-    kernel_seconds = long_seconds = copy_seconds = host_seconds = 0.0
-    """Expected of all kernels, of those that can hide a copy, of other device work, and of host copies."""
-
-    def __init__(self, device: int, express: bool, number: int) -> None:
-        super().__init__(device, express, number)
-        self.uploads: list[Operation] = []
-        self.work: list[Operation] = []
-        self.downloads: list[Move] = []
-        self.movable: list[Move] = []
-        """Transfers that can run at any point of the batch."""
-        self.long_kernels: list[int] = []
-        self.workgroups: defaultdict[str, int] = defaultdict(int)
-        self.parts: list[Part] = []
-        self.spent: list[Block] = []
-        """Staging that goes back to the pool when it is posted."""
-        self.parked: list[Segment] = []
 
 
 class Line:
@@ -67,6 +29,7 @@ class Line:
     ) -> None:
         self._ledger, self._staging, self._tuning, self._outside = ledger, staging, tuning, outside
         self.express, self._waves = express, tuning.profile.waves and not express
+        self._upload_rate, self._download_rate = tuning.profile.upload_rate, tuning.profile.download_rate
         self.batch = Draft(ledger.device, express, 1)
         self.previous: Draft | None = None
         """Closed, but held back so that an upload can still join it."""
@@ -103,9 +66,10 @@ class Line:
 
     def bind(self, accesses: tuple[Access, ...], resident: Mapping[Storage, Block]) -> tuple[Span, ...]:
         spans: tuple[Span, ...] = ()
-        for storage, start, stop, _, writes in accesses:
-            self.use(block := resident[storage], writes)
-            spans += ((block, start, stop),)
+        for access in accesses:
+            self.use(block := resident[access.storage], access.writes)
+            whole = access.stop - access.start == block.size
+            spans += (block if whole else (block, access.start, access.stop),)
         self.spans[accesses] = spans
         return spans
 
@@ -120,52 +84,50 @@ class Line:
     ) -> None:
         done, batch = 0, self.batch
         while done < nbytes:
-            skew, left = (start + done) % 4, nbytes - done  # staged as it lies within the buffer's words
-            previous = self.previous
-            if early := previous and self._early_slot(previous, block, left + skew):
-                batch, slot = previous, early
+            first, left, early = start + done, nbytes - done, self.previous
+            slot = early and self._early_slot(early, block, left + first % 4)
+            if early and slot and (room := slot.take(first, left)):
+                batch = early
             else:
-                if self.batch.up and _is_full(self.batch.up, left + skew):
-                    self._close_full("upload")
+                slot = self.batch.up
+                while not (slot and (room := slot.take(first, left))):
+                    slot = self._next_slot("upload", slot, left + first % 4)
                 batch = self.batch
-                slot = batch.up = batch.up or self._slot(batch, "upload", left + skew)
-            at, count = _cut(slot, skew, left)
+            at, count = room
             batch.fills.append((tag, slot.block, at, region, done, count))
-            move = Move(tag, slot.block, at, block, start + done, count)
-            if early:
+            move = Move(tag, slot.block, at, block, first, count)
+            if batch is early:
                 block.batch, block.used, block.written = batch, batch.number, batch.number
                 batch.traced |= self.traced
                 batch.movable.append(move)
             else:
                 self.write(block, move)
             done += count
-            self.batch.host_seconds += count / self._tuning.profile.upload_rate
+            self.batch.host_seconds += count / self._upload_rate
         if check:
             batch.checks.append((tag, region))
 
     def download(self, tag: int, region: Region, block: Block, start: int, nbytes: int) -> None:
-        if self._waves and self.batch.long_kernels and self._hides(self.batch, nbytes):
+        if self.batch.long_kernels and self._waves and self._hides(self.batch, nbytes):
             self.close()
         done = 0
         while done < nbytes:
-            skew, left = (start + done) % 4, nbytes - done
-            if self.batch.down and _is_full(self.batch.down, left + skew):
-                self._close_full("download")
-            batch = self.batch
-            slot = batch.down = batch.down or self._slot(batch, "download", left + skew)
-            at, count = _cut(slot, skew, left)
-            batch.drains.append((tag, slot.block, at, region, done, count))
-            self.read_out(tag, block, start + done, count, slot.block, at)
+            first, slot = start + done, self.batch.down
+            while not (slot and (room := slot.take(first, nbytes - done))):
+                slot = self._next_slot("download", slot, nbytes - done + first % 4)
+            at, count = room
+            self.batch.drains.append((tag, slot.block, at, region, done, count))
+            self.read_out(tag, block, first, count, slot.block, at)
             done += count
 
     def read_out(self, tag: int, block: Block, start: int, nbytes: int, staging: Block, at: int) -> None:
         batch, skew = self.batch, start % 4  # reading whole words does no harm
-        movable = block.batch is not batch and nbytes > _SMALL_TRANSFER
+        movable = block.batch is not batch and nbytes > SMALL_TRANSFER
         move = Move(tag, block, start - skew, staging, at - skew, (nbytes + skew + 3) & ~3)
         (batch.movable if movable else batch.downloads).append(move)
         self.use(block, False)
         block.downloading = batch
-        batch.copy_seconds += nbytes / self._tuning.profile.download_rate
+        batch.copy_seconds += nbytes / self._download_rate
         self.spans.clear()
 
     def add_staging(self, batch: Draft, block: Block) -> None:
@@ -184,8 +146,8 @@ class Line:
             "download": batch.down.end if batch.down else 0,
         }
         self.seconds += batch.kernel_seconds + batch.copy_seconds + batch.host_seconds
-        self.previous, self.batch = batch, Draft(batch.device, self.express, batch.number + 1)
-        self.batch.traced, self.most_kernels = self.traced, self._tuning.batch_kernels
+        self.previous, self.batch = batch, Draft(batch.device, self.express, batch.number + 1, self.traced)
+        self.most_kernels = self._tuning.batch_kernels
         self.spans.clear()
         if not (self._waves and batch.long_kernels and self.posted):
             self._post_previous()
@@ -202,20 +164,19 @@ class Line:
             self._ledger.finished = batch.number
         return batch
 
-    def _close_full(self, use: Use) -> None:
-        slot = self.batch.up if use == "upload" else self.batch.down
-        self.close()
-        self._last_used[use] = slot.block.size + 1 if slot else 0
-
-    def _slot(self, batch: Draft, use: Use, nbytes: int) -> Slot:
-        slot = Slot(self._staging.take(use, max(nbytes, self._last_used[use])))
+    def _next_slot(self, use: Use, full: Slot | None, nbytes: int) -> Slot:
+        if full is not None:
+            self.close()
+            self._last_used[use] = full.block.size + 1
+        batch, slot = self.batch, Slot(self._staging.take(use, max(nbytes, self._last_used[use])))
         self.add_staging(batch, slot.block)
         batch.spent.append(slot.block)
+        batch.up, batch.down = (slot, batch.down) if use == "upload" else (batch.up, slot)
         return slot
 
     def _hides(self, batch: Draft, nbytes: int) -> bool:
-        seconds = min(nbytes, self._tuning.piece) / self._tuning.profile.download_rate
-        return nbytes > _SMALL_TRANSFER and batch.long_seconds > seconds / 4
+        seconds = min(nbytes, self._tuning.piece) / self._download_rate
+        return nbytes > SMALL_TRANSFER and batch.long_seconds > seconds / 4
 
     def _early_slot(self, previous: Draft, block: Block, nbytes: int) -> Slot | None:
         """Where to stage an upload that can run beside the kernels of the batch before."""
@@ -225,7 +186,7 @@ class Line:
             self.add_staging(previous, early)
             previous.spent.append(early)
             previous.early_up = Slot(early)
-        return None if previous.early_up is None or _is_full(previous.early_up, nbytes) else previous.early_up
+        return previous.early_up
 
     def _post_previous(self) -> None:
         batch, self.previous = self.previous, None
@@ -245,17 +206,3 @@ class Line:
         self.posted.append(batch)
         batch.is_empty, batch.work, batch.uploads, batch.downloads = not batch.operations, [], [], []
         self._outside.submit(batch)
-
-
-def _is_full(slot: Slot, nbytes: int) -> bool:
-    """A transfer that would fit in an empty block is not cut in two."""
-    room = slot.block.size - slot.end - (_BINDING_ALIGNMENT if nbytes > _SMALL_TRANSFER else 0)
-    return slot.end > 0 and nbytes > room and (nbytes <= slot.block.size or room < _SMALL_TRANSFER)
-
-
-def _cut(slot: Slot, skew: int, nbytes: int) -> tuple[int, int]:
-    """Take room for as much as fits. Returns where, and how much."""
-    at = slot.end + skew + (-slot.end % _BINDING_ALIGNMENT if nbytes > _SMALL_TRANSFER else 0)
-    count = min(nbytes, slot.block.size - at)
-    slot.end = (at + count + 7) & ~7
-    return at, count

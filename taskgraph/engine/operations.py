@@ -87,7 +87,8 @@ class Operations:
         return Delay.PARKED
 
     def _send(self, segment: Segment, id: int, node: Send, device: Device) -> Obstacle:
-        storage, start, stop, _, _ = access = node.accesses[0]
+        access = node.accesses[0]
+        storage, start, stop = access.storage, access.start, access.stop
         line, nbytes, region = device.line, stop - start, node.region
         if nbytes and (obstacle := self._bring(segment, id, node.accesses, device)):
             return obstacle
@@ -133,8 +134,9 @@ class Operations:
         self._outside.call(segment.first, data, at)
 
     def _fetch(self, segment: Segment, id: int, node: Fetch, device: Device) -> Obstacle:
-        storage, start, stop, _, _ = node.accesses[0]
-        line, nbytes, region = device.line, stop - start, node.region
+        access = node.accesses[0]
+        storage, start = access.storage, access.start
+        line, nbytes, region = device.line, access.stop - start, node.region
         if not nbytes:
             return None
         if obstacle := self._bring(segment, id, node.accesses, device):
@@ -174,7 +176,7 @@ class Operations:
         if segment.region is not None:
             if segment.relay_batch is not None and segment.relay_batch.lost:
                 return self._devices[segment.relay_device].failure(segment, id)
-            if obstacle := self._bring(segment, id, [target._replace(reads=segment.relayed > 0)], device):
+            if obstacle := self._bring(segment, id, [replace(target, reads=segment.relayed > 0)], device):
                 return obstacle
             nbytes, block = segment.region.form.nbytes, device.resident[target.storage]
             device.line.upload(id, segment.region, block, target.start + segment.relayed, nbytes)
@@ -207,7 +209,7 @@ class Operations:
         return None
 
     def _free(self, segment: Segment, id: int, node: Free, device: Device) -> Obstacle:
-        self._contents.drop(node.accesses[0][0])
+        self._contents.drop(node.accesses[0].storage)
         return None
 
     def _loan(self, segment: Segment, id: int, node: Loan, device: Device) -> Obstacle:
@@ -223,7 +225,9 @@ class Operations:
 
     def _bring(self, segment: Segment, id: int, accesses: Sequence[Access], device: Device) -> Obstacle:
         for access in accesses:
-            if access[0] not in device.resident and not self._residency.reuse(segment, id, access, device):
+            if access.storage not in device.resident and not self._residency.reuse(
+                segment, id, access, device
+            ):
                 obstacle = self._residency.bring(segment, id, accesses, device)
                 if segment.declared.tracing and obstacle is not Delay.TURN:
                     self._outside.note("short" if isinstance(obstacle, Delay) else "fed", id, device.index)
@@ -252,7 +256,7 @@ class Operations:
 
     def _pad(self, id: int, access: Access, device: Device) -> None:
         """Overwriting a buffer's end also zeroes the rest of its last word, which kernels can see."""
-        storage, _, stop, _, _ = access
+        storage, stop = access.storage, access.stop
         if stop % 4 and stop == storage.nbytes and not storage.adopted:
             block: Block = device.resident[storage]
             device.line.write(block, Paint(id, block, stop, -stop % 4, b"\0"))

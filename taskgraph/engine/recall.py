@@ -7,9 +7,9 @@ can be found and skipped too. Blocks stay where they were put, since skipping wo
 from collections.abc import Callable, Iterator, Sequence
 
 from taskgraph.engine.devices import Device
+from taskgraph.engine.drafts import Draft
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.flow import Flow
-from taskgraph.engine.lines import Draft
 from taskgraph.engine.memory.contents import Contents, Faults, fault_in, mark
 from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Segment

@@ -24,31 +24,17 @@ class Segment:
     """Consecutive nodes of one scope, which are issued in program order and need no edges among them.
 
     A node stands alone in its segment if it may have to wait for more than the issue of earlier ones.
-    What most segments never need has its default on the class, so that making one is quick.
+    What most segments never need has its default on the class, which is quicker to make but slower to read.
     """
 
-    state = BLOCKED
-    alone = False
     may_wait_long = False
     """It stands alone for more than a compile."""
-    issued = False
-    blockers = 0
-    followers: "list[Segment] | None" = None
-    """They wait until this is issued."""
     gates: Mapping[int, bool] = _EMPTY
     """The nodes that it was declared after and waits for: until they are done, or if False, issued."""
-    awaited: list[int] | None = None
-    """Its nodes that are others' gates until it is issued."""
-    failures: Mapping[int, Failure] = _EMPTY
-    run: "Segment | None" = None
-    parts: "tuple[Part, ...]" = ()
     in_order = False
     """It must not take the express line."""
-    awaits_writer = False
-    """An earlier node writes its source, so what that held at the call means nothing."""
 
     # Known only once it has had to wait.
-    accesses: Sequence[Access] | None = None
     positions: dict[Storage, list[int]] | None = None
     earlier: "Segment | None" = None
     later: "Segment | None" = None
@@ -73,7 +59,20 @@ class Segment:
         self.scope, self.declared = scope, declared
         self.first = self.next = self.stop = first
         """Its ids are `first:stop`, and those before `next` have been issued."""
-        self.unsettled = self.unfinished = 0
+        self.state = BLOCKED
+        self.unsettled = self.unfinished = self.blockers = 0
+        self.alone = self.issued = False
+        self.awaits_writer = False
+        """An earlier node writes its source, so what that held at the call means nothing."""
+        self.followers: list[Segment] | None = None
+        """They wait until this is issued."""
+        self.awaited: list[int] | None = None
+        """Its nodes that are others' gates until it is issued."""
+        self.failures: Mapping[int, Failure] = _EMPTY
+        self.run: Segment | None = None
+        self.parts: tuple[Part, ...] = ()
+        self.accesses: Sequence[Access] | None = None
+        """Known only once it has had to wait."""
 
     def move(self, event: str) -> None:
         try:
@@ -91,17 +90,12 @@ class Segment:
 class Scope:
     """It exists only while the scope has something pending."""
 
-    started = False
-    """It has taken memory for what it has pending."""
     level = peak = base = ahead = promised = 0
     """Run one call at a time, the waiting segments add `peak` bytes at most, and `level` in the end."""
     issued_level = 0
-    oldest: Segment | None = None
     newest: Segment | None = None
     last_function = 0
     steps_running = 0
-    ordinary: Batch | None = None
-    """The latest ordinary batch with any of its nodes."""
 
     def __init__(self, owner: Owner, parent: "Scope | None") -> None:
         self.owner = owner
@@ -113,6 +107,11 @@ class Scope:
         self.joins: OrderedDict[Segment, None] | None = None
         self.rooms: list[tuple[int, int, Segment]] | None = None
         self.ready: list[tuple[int, Segment]] = []
+        self.started = False
+        """It has taken memory for what it has pending."""
+        self.oldest: Segment | None = None
+        self.ordinary: Batch | None = None
+        """The latest ordinary batch with any of its nodes."""
 
     def inherit(self, failure: Failure, id: int) -> Failure:
         """The failure to give one of its nodes that depends on a failed one.

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn, SupportsIndex
+from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 
@@ -70,7 +70,8 @@ class Storage:
         return f"buffer {self.label!r} ({format_bytes(self.nbytes)}, declared at {place(self.origin)})"
 
 
-class Access(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Access:
     """The bytes `start:stop` of a storage, as one node uses them."""
 
     storage: Storage
@@ -84,6 +85,11 @@ class Access(NamedTuple):
         return self.stop - self.start
 
     @property
+    def manner(self) -> tuple[int, int, bool, bool]:
+        """All but the storage."""
+        return self.start, self.stop, self.reads, self.writes
+
+    @property
     def replaces(self) -> bool:
         """Whether nothing of the old content survives or matters."""
         return not self.reads and self.stop - self.start == self.storage.nbytes
@@ -95,7 +101,6 @@ class Buffer:
     __slots__ = (
         "__weakref__",
         "_base",
-        "_dtype",
         "_form",
         "_need",
         "_reading",
@@ -105,6 +110,7 @@ class Buffer:
         "_stop",
         "_storage",
         "_updating",
+        "_writing",
     )
 
     def __init__(
@@ -120,12 +126,12 @@ class Buffer:
         self._storage = storage
         self._base = base
         self._shape = shape
-        self._dtype = storage.dtype
         self._form = storage.dtype, shape
         self._start = start
         self._stop = stop
-        self._reading: Access | None = None
-        self._updating: Access | None = None
+        self._reading: tuple[Access, ...] = ()
+        self._writing: tuple[Access, ...] = ()
+        self._updating: tuple[Access, ...] = ()
         ordinary = stop > start and (base is None or not (start % _ANY_ALIGNMENT or stop % 4))
         self._need = storage.nbytes + 3 if ordinary and not storage.adopted else NEVER
         """Bytes to count for a quick check of a node. What may need a closer look counts as huge."""
@@ -137,7 +143,7 @@ class Buffer:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._dtype
+        return self._storage.dtype
 
     @property
     def size(self) -> int:
@@ -168,7 +174,7 @@ class Buffer:
             first, count, shape = picked.start, len(picked), (len(picked), *inner)
         else:
             raise UsageError(f"a view is a run of whole rows, as in buffer[a:b]; {rows!r} is not")
-        row = math.prod(inner) * self._dtype.itemsize
+        row = math.prod(inner) * self.dtype.itemsize
         start = self._start + first * row
         return Buffer(self._storage, shape, start, start + count * row, self._base or self)
 
@@ -177,15 +183,16 @@ class Buffer:
             raise UsageError("a 0-d buffer has no rows to iterate over")
         return (self[row] for row in range(self._shape[0]))
 
-    def _access(self, reads: bool, writes: bool) -> Access:
-        """Those that kernels use are kept, since a loop asks for them again."""
-        # Twice as quick as a named tuple's own constructor.
-        access = tuple.__new__(Access, (self._storage, self._start, self._stop, reads, writes))
-        if reads and writes:
-            self._updating = access
-        elif reads:
-            self._reading = access
-        return access
+    def _use(self, reads: bool, writes: bool) -> tuple[Access, ...]:
+        """The accesses of a node that uses only this. They are kept, since later nodes can share them."""
+        accesses = (Access(self._storage, self._start, self._stop, reads, writes),)
+        if not reads:
+            self._writing = accesses
+        elif writes:
+            self._updating = accesses
+        else:
+            self._reading = accesses
+        return accesses
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise UsageError("a Buffer lies on the device: read it with copy_out, or copy it there with copy")
@@ -207,7 +214,7 @@ class Buffer:
         name = f" {storage.name!r}" if storage.name else ""
         state = "freed, " if storage.freed or storage.owner.closed else "view, " if self._base else ""
         return (
-            f"<Buffer{name} {self._dtype.name}{list(self._shape)}, {format_bytes(self.nbytes)}, "
+            f"<Buffer{name} {self.dtype.name}{list(self._shape)}, {format_bytes(self.nbytes)}, "
             f"{state}declared at {place(storage.origin)}>"
         )
 
@@ -216,7 +223,7 @@ class Buffer:
 
 
 def access_of(buffer: Buffer, reads: bool = True, writes: bool = False) -> Access:
-    return buffer._access(reads, writes)
+    return buffer._use(reads, writes)[0]
 
 
 def mark_adopted(buffer: Buffer, usage: int) -> Storage:

@@ -33,7 +33,7 @@ class History(Generic[N]):
 
     def add(self, node: N, access: Access) -> list[N]:
         """Record an access, and return the nodes that it must follow. `node` itself may be among them."""
-        storage, start, stop, _, writes = access
+        storage, start, stop, writes = access.storage, access.start, access.stop, access.writes
         earlier = [] if self._writer is None else [self._writer]
         if stop - start < storage.nbytes:
             return earlier + self._add_part(node, start, stop, writes)

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NoReturn
@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import NEVER, Access, Buffer, Input
 from taskgraph.graph.launches import Launch, Shader, Values
-from taskgraph.wgsl import Binding, read_interface
+from taskgraph.wgsl import Binding, packer_of, read_interface
 
 _REMEMBERED_CHECKS = 1024
-_storage = operator.itemgetter(0)
+_storage = operator.attrgetter("storage")
 
 
 class Kernel:
@@ -55,8 +55,10 @@ class Kernel:
         identity = (interface.code, interface.entry_point, sorted(interface.constants.items()), bounded_loops)
         key = hashlib.sha256(ascii(identity).encode()).hexdigest()
         self._shader = Shader(key, self._name, filename, interface, self._used, bounded_loops)
-        self._slots: list[tuple[str, Binding, set[object]]] = [(b.name, b, set()) for b in self._used]
-        """With each binding, the dtypes and shapes that it has accepted."""
+        self._slots: list[tuple[str, Binding, set[object], Callable[[Any], bytes] | None]] = [
+            (b.name, b, set(), None if b.space == "storage" else packer_of(b)) for b in self._used
+        ]
+        """With each binding, the dtypes and shapes that it has accepted, and what packs its values."""
         self._launches: dict[tuple[str, ...], Launch] = {}
         self._usual_launch = launch_of(self, ())
 
@@ -89,7 +91,7 @@ class Kernel:
         values: tuple[Any, ...] = ()
         uniforms: tuple[str, ...] = ()
         need = 0
-        for name, binding, accepted in self._slots:
+        for name, binding, accepted, pack in self._slots:
             try:
                 value = bindings[name]
             except KeyError:
@@ -99,20 +101,20 @@ class Kernel:
                 if value._form not in accepted:
                     self._check_buffer(binding, value, accepted)
                 if binding.writes:
-                    accesses += (value._updating or value._access(True, True),)
+                    accesses += value._updating or value._use(True, True)
                 else:
-                    accesses += (value._reading or value._access(True, False),)
-                    if binding.space == "uniform":
+                    accesses += value._reading or value._use(True, False)
+                    if pack is not None:
                         uniforms += (name,)
                 need += value._need
             elif type(value) is Input:
                 need = NEVER
-                if binding.space == "storage":
+                if pack is None:
                     accesses += (Access(value.storage, 0, 0, True, binding.writes),)
                 else:
                     values += (value,)
-            elif binding.space != "storage":
-                values += (binding.pack(value),)
+            elif pack is not None:
+                values += (pack(value),)
             else:
                 raise UsageError(
                     f"binding {name!r} of kernel {self._name!r} is a storage buffer, and got "
@@ -120,7 +122,9 @@ class Kernel:
                 )
         launch = launch_of(self, uniforms) if uniforms else self._usual_launch
         if (count := len(accesses)) > 1 and (
-            accesses[0][0] is accesses[1][0] if count == 2 else len(set(map(_storage, accesses))) < count
+            accesses[0].storage is accesses[1].storage
+            if count == 2
+            else len(set(map(_storage, accesses))) < count
         ):
             launch.check_aliases(accesses)
         call = Call()  # a constructor would take longer than these lines do
@@ -146,7 +150,7 @@ class Kernel:
     def _check_buffer(self, binding: Binding, buffer: Buffer, accepted: set[object]) -> None:
         if binding.space == "immediate":
             raise UsageError(f"{binding.name!r} is an immediate: pass its value, not a Buffer")
-        binding.check(buffer._dtype, buffer._shape)
+        binding.check(*buffer._form)
         if len(accepted) >= _REMEMBERED_CHECKS:
             accepted.clear()
         accepted.add(buffer._form)

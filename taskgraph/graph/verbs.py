@@ -49,10 +49,10 @@ E = TypeVar("E", bound=Handle)
 
 class Verbs(ABC, Generic[E]):
     _owner: Owner
-    _release: Callable[[Storage], object] | None = None
+    _release: Callable[[Storage], object] | None
     """Told when a buffer's last handle is gone."""
-    _small_need = -1
-    _known_launches: Container[Launch] = ()
+    _small_need: int
+    _known_launches: Container[Launch]
     """A dispatch of one of these, on buffers of no more bytes than that, needs no `_check_node`."""
 
     @abstractmethod
@@ -100,11 +100,9 @@ class Verbs(ABC, Generic[E]):
             raise UsageError("upload cannot know an input's shape: declare a buffer, and copy_in the input")
         data = as_array(array)
         buffer = self.buffer(data.shape, data.dtype, name=name, device=device)
-        storage, shape, dtype = buffer._storage, buffer._shape, buffer._dtype
-        accesses = (buffer._access(False, True),)
-        self._declare_upload(
-            (None, storage.origin, accesses, shape, dtype, as_source(data, shape, dtype)), (), copy
-        )
+        (dtype, shape), origin = buffer._form, buffer._storage.origin
+        data = data if data.dtype is dtype else as_source(data, shape, dtype)
+        self._declare_upload((None, origin, buffer._use(False, True), shape, dtype, data), (), copy)
         return buffer
 
     def copy_in(
@@ -122,7 +120,7 @@ class Verbs(ABC, Generic[E]):
         An array that a pending node has yet to write is always borrowed.
         A function is called once, to fill a zeroed array of the buffer's shape and dtype.
         """
-        access = self._access(buffer, False, True)
+        accesses = self._use(buffer, False, True)
         earlier = () if after is None else self._events(after)
         dtype, shape = buffer._form
         if type(source) is np.ndarray or not (isinstance(source, Input | Handle) or callable(source)):
@@ -132,7 +130,7 @@ class Verbs(ABC, Generic[E]):
                 "copy_in takes data, not an event: give it a function that fills the array that it gets, "
                 "or let host(function, array) fill an array, and copy that in"
             )
-        return self._declare_upload((name, caller(), (access,), shape, dtype, source), earlier, copy)
+        return self._declare_upload((name, caller(), accesses, shape, dtype, source), earlier, copy)
 
     def compute(
         self,
@@ -154,7 +152,7 @@ class Verbs(ABC, Generic[E]):
             raise UsageError("compute needs exactly one of threads= and workgroups=")
         launch, accesses = call._launch, call._accesses
         for access in accesses:
-            storage = access[0]
+            storage = access.storage
             if storage.owner is not self._owner or storage.freed:
                 self._check_usable(storage)
         earlier = () if after is None else self._events(after)
@@ -181,9 +179,9 @@ class Verbs(ABC, Generic[E]):
         # wgpu silently skips an indirect dispatch that is too large, so the counts are read and checked.
         if counts.dtype != np.uint32 or counts.size != 3:
             raise UsageError(f"a buffer given as workgroups= holds three uint32; this is {counts!r}")
-        access = self._access(counts, True, False)
+        accesses = self._use(counts, True, False)
         return self._declare_download(
-            ("read workgroups", caller(), (access,), (3,), counts.dtype, None), (), None, False
+            ("read workgroups", caller(), accesses, (3,), counts.dtype, None), (), None, False
         )
 
     def copy_out(
@@ -198,18 +196,18 @@ class Verbs(ABC, Generic[E]):
 
         If `out` is a function, it is called once with the data, and the result is what it returns.
         """
-        access = self._access(buffer, True, False)
+        accesses = self._use(buffer, True, False)
         (dtype, shape), answer = buffer._form, None
         if not (out is None or type(out) is Output or callable(out)):
             out, answer = as_target(out, shape, dtype), out
         earlier = () if after is None else self._events(after)
-        return self._declare_download((name, caller(), (access,), shape, dtype, out), earlier, answer, True)
+        return self._declare_download((name, caller(), accesses, shape, dtype, out), earlier, answer, True)
 
     def copy(
         self, source: Buffer, into: Buffer, *, after: E | Iterable[E] | None = None, name: str | None = None
     ) -> E:
         """Copy one buffer or view into another, on one device or between two."""
-        accesses = self._access(source, True, False), self._access(into, False, True)
+        accesses = self._use(source, True, False) + self._use(into, False, True)
         check_same_form(source, into.shape, into.dtype)
         self._check_node(node := Copy(name, caller(), accesses))
         return self._declare(node, self._events(after))
@@ -218,9 +216,9 @@ class Verbs(ABC, Generic[E]):
         self, buffer: Buffer, value: Any, *, after: E | Iterable[E] | None = None, name: str | None = None
     ) -> E:
         """Set every element to `value`."""
-        access = self._access(buffer, False, True)
+        accesses = self._use(buffer, False, True)
         pattern = fill_pattern(value, buffer.shape, buffer.dtype)
-        self._check_node(node := Fill(name, caller(), (access,), pattern))
+        self._check_node(node := Fill(name, caller(), accesses, pattern))
         return self._declare(node, self._events(after))
 
     def free(self, buffer: Buffer, *, after: E | Iterable[E] | None = None, name: str | None = None) -> E:
@@ -230,7 +228,7 @@ class Verbs(ABC, Generic[E]):
             raise UsageError("a view cannot be freed by itself: free the buffer that it was taken from")
         if storage.owner is not self._owner:
             self._check_family(storage)
-        node = Free(name, caller(), (buffer._access(False, True),))
+        node = Free(name, caller(), buffer._writing or buffer._use(False, True))
         event = self._declare(node, () if after is None else self._events(after))
         storage.freed = storage.freed or node.origin
         return event
@@ -257,11 +255,11 @@ class Verbs(ABC, Generic[E]):
         node = Host(name, caller(), (), function, arguments)
         return self._declare_host(node, (*self._events(events), *self._events(after)))
 
-    def _access(self, buffer: Buffer, reads: bool, writes: bool) -> Access:
+    def _use(self, buffer: Buffer, reads: bool, writes: bool) -> tuple[Access, ...]:
         storage = buffer._storage if type(buffer) is Buffer else _refuse(buffer)
         if storage.owner is not self._owner or storage.freed:
             self._check_usable(storage)
-        return buffer._access(reads, writes)
+        return buffer._use(reads, writes)
 
     def _check_usable(self, storage: Storage) -> None:
         owner = storage.owner

@@ -39,17 +39,11 @@ class Instance:
         )
         self._packed: dict[tuple[Binding, str], bytes | Input] = {}
         self._about = "", ""
-        self._accesses: dict[Access, Access] = {}
         self.own: list[Storage] = []
         try:
-            self.targets = targets = {storage: self._target(storage) for storage in program.storages}
-            for access in program.accesses:
-                template, start, stop, reads, writes = access
-                storage, first, last = targets[template]
-                # An input without a shape has no size in the graph, and is used whole.
-                bound = storage, first + start, first + stop if template.nbytes else last, reads, writes
-                self._accesses[access] = tuple.__new__(Access, bound)
-            self.nodes = list(map(self._bind, program.nodes))
+            self.targets = {storage: self._target(storage) for storage in program.storages}
+            accesses = [tuple(map(self._access, each)) for each in program.accesses]
+            self.nodes = list(map(self._bind, program.nodes, map(accesses.__getitem__, program.accesses_of)))
             """One for each of the program's."""
         except UsageError as error:
             raise UsageError("{} {!r}: {}".format(*self._about, error)) from None
@@ -72,7 +66,8 @@ class Instance:
         if isinstance(value, Buffer):
             if shaped:
                 check_same_form(value, storage.shape, storage.dtype)
-            return access_of(value)[:3]
+            access = access_of(value)
+            return access.storage, access.start, access.stop
         if name in signature.need_buffers:
             raise UsageError(
                 "a kernel writes it, and a later copy_in or host step would still see the array as it "
@@ -89,8 +84,13 @@ class Instance:
         self.own.append(storage)
         return storage, 0, nbytes
 
-    def _bind(self, node: Node) -> Node:
-        accesses = tuple(map(self._accesses.__getitem__, node.accesses))
+    def _access(self, access: Access) -> Access:
+        storage, first, last = self.targets[access.storage]
+        # An input without a shape has no size in the graph, and is used whole.
+        stop = first + access.stop if access.storage.nbytes else last
+        return Access(storage, first + access.start, stop, access.reads, access.writes)
+
+    def _bind(self, node: Node, accesses: tuple[Access, ...]) -> Node:
         if type(node) is Compute:
             values = node.values
             if values and Input in map(type, values):

@@ -48,7 +48,7 @@ def encode(template: Template) -> dict[str, Any]:
             node.kind,
             node.given_name,
             node.origin,
-            [(numbers[a[0]], *a[1:]) for a in node.accesses],
+            [(numbers[a.storage], *a.manner) for a in node.accesses],
             after,
             _details(node, views, kernels),
         )

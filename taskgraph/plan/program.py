@@ -37,12 +37,14 @@ class Program:
             node = template.nodes[index]
             if type(node) is Free and index not in awaited:
                 continue  # a buffer is released after its last use anyway
-            for storage, *_ in node.accesses if uploaded else ():
+            for storage in [access.storage for access in node.accesses] if uploaded else ():
                 if signature.names.get(storage) in uploaded and storage not in current:
                     current[storage] = self._upload(storage)
             if any(access.storage in current for access in node.accesses):
                 node = copy.copy(node)
-                node.accesses = tuple(Access(current.get(a[0], a[0]), *a[1:]) for a in node.accesses)
+                node.accesses = tuple(
+                    Access(current.get(a.storage, a.storage), *a.manner) for a in node.accesses
+                )
             positions[index] = len(self.order)
             if template.after[index]:
                 self.after[len(self.order)] = tuple(positions[earlier] for earlier in template.after[index])
@@ -53,7 +55,11 @@ class Program:
                 if isinstance(argument, Input):  # the step may change the array, so it is uploaded again
                     current.pop(argument.storage, None)
         self.outputs = {name: positions[index] for name, index in template.outputs.items()}
-        self.accesses = list({access: None for node in self.nodes for access in node.accesses})
+        distinct = {_uses(node): node.accesses for node in self.nodes}
+        numbers = {uses: number for number, uses in enumerate(distinct)}
+        self.accesses = list(distinct.values())
+        self.accesses_of = [numbers[_uses(node)] for node in self.nodes]
+        """For each node, an index into `accesses`, where those that nodes have in common stand once."""
         last_uses = {a.storage: at for at, index in enumerate(self.order) for a in self.nodes[index].accesses}
         self.storages = list(last_uses)
         self.dying: dict[int, list[Storage]] = {}
@@ -95,10 +101,14 @@ class Program:
         return stand_in
 
 
+def _uses(node: Node) -> object:
+    return tuple((access.storage, access.manner) for access in node.accesses)
+
+
 def _identity(node: Node) -> object:
     if isinstance(node, Compute) and not node.indirect:
         name = None if node.given_name is None else node.name
-        return name, node.origin, node.accesses, node.launch, node.values, node.grid
+        return name, node.origin, _uses(node), node.launch, node.values, node.grid
     return node
 
 

@@ -3,7 +3,7 @@
 Needs no device and never imports wgpu. It judges syntax and the interface; the rest is left to wgpu.
 """
 
-from taskgraph.wgsl.binding import Binding
+from taskgraph.wgsl.binding import Binding, packer_of
 from taskgraph.wgsl.interface import Interface, read_interface
 
-__all__ = ["Binding", "Interface", "read_interface"]
+__all__ = ["Binding", "Interface", "packer_of", "read_interface"]

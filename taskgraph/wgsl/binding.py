@@ -11,7 +11,7 @@ from taskgraph.wgsl.layout import Array, DType, Struct, Type, unwrapped
 from taskgraph.wgsl.limits import MAX_TYPE_BYTES
 from taskgraph.wgsl.match_buffers import check_buffer
 from taskgraph.wgsl.match_records import Mismatch
-from taskgraph.wgsl.packing import Unfit, describe, packer_for
+from taskgraph.wgsl.packing import Unfit, describe, pack_any, with_shortcut
 
 Space: TypeAlias = Literal["storage", "uniform", "immediate", "handle"]
 
@@ -67,11 +67,7 @@ class Binding:
 
     def pack(self, value: object) -> bytes:
         """`min_size` bytes from numbers, sequences, arrays, records and dicts. `m[i]` is column i."""
-        try:
-            return _packer(self)(value)
-        except Unfit as unfit:
-            where = f", at {self.name}{unfit.path}" if unfit.path else ""
-            raise UsageError(f"{self._title}{where}: {unfit}") from None
+        return packer_of(self)(value)
 
     def check(self, dtype: DType, shape: tuple[int, ...]) -> None:
         """Raises UsageError if the shader would misread a C-contiguous buffer of this dtype and shape."""
@@ -86,5 +82,12 @@ class Binding:
 
 
 @lru_cache(maxsize=4096)
-def _packer(binding: Binding) -> Callable[[object], bytes]:
-    return packer_for(binding.type)
+def packer_of(binding: Binding) -> Callable[[object], bytes]:
+    def pack(value: object) -> bytes:
+        try:
+            return pack_any(binding.type, value)
+        except Unfit as unfit:
+            where = f", at {binding.name}{unfit.path}" if unfit.path else ""
+            raise UsageError(f"{binding._title}{where}: {unfit}") from None
+
+    return with_shortcut(binding.type, pack)

@@ -40,24 +40,19 @@ def describe(value: object) -> str:
         return f"a {type(value).__name__}"
 
 
-def packer_for(type: Type) -> Callable[[Any], bytes]:
+def pack_any(type: Type, value: object) -> bytes:
+    """The general walk."""
     if type.runtime_sized or not type.size:
         raise Unfit("it has no fixed size, so it cannot be given by value; pass a buffer")
-
-    def walk(value: object) -> bytes:
-        out = bytearray(type.size)
-        _write(type, value, out, 0)
-        return bytes(out)
-
-    members = type.members if isinstance(type, Struct) else [Member("", type, 0)]
-    if all(isinstance(member.type, Scalar | Vector) for member in members):
-        return _with_shortcut(members, type.size, walk)
-    return walk
+    out = bytearray(type.size)
+    _write(type, value, out, 0)
+    return bytes(out)
 
 
-def _with_shortcut(
-    members: Sequence[Member], size: int, walk: Callable[[Any], bytes]
-) -> Callable[[Any], bytes]:
+def with_shortcut(whole: Type, walk: Callable[[Any], bytes]) -> Callable[[Any], bytes]:
+    members, size = whole.members if isinstance(whole, Struct) else [Member("", whole, 0)], whole.size
+    if not (size and all(isinstance(member.type, Scalar | Vector) for member in members)):
+        return walk
     widths = [member.type.count if isinstance(member.type, Vector) else 0 for member in members]
     ends = [member.offset for member in members[1:]] + [size]
     layout = "".join(
@@ -74,6 +69,8 @@ def _with_shortcut(
     def shortcut(value: Any) -> bytes:
         kind = type(value)
         try:
+            if takes_number and kind in _PLAIN_NUMBERS:
+                return pack(value)
             if kind is dict and has_names and len(value) == len(fields):
                 flat = []
                 for name, width in fields:
@@ -86,8 +83,6 @@ def _with_shortcut(
                         break  # `pack` then finds too few numbers
                 if all_plain(map(type, flat)):
                     return pack(*flat)
-            elif takes_number and kind in _PLAIN_NUMBERS:
-                return pack(value)
             elif takes_sequence and kind in _PLAIN_SEQUENCES and all_plain(map(type, value)):
                 return pack(*value)
         except (KeyError, OverflowError, TypeError, struct.error):

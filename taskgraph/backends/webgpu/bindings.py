@@ -1,17 +1,21 @@
 """Binding records: a pipeline with its buffers, as an executor reads it. Each is made once."""
 
+import struct
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 
 from taskgraph.backends.webgpu import native
 from taskgraph.backends.webgpu.pipelines import Pipelines
-from taskgraph.engine.batches import Block, Span
+from taskgraph.engine.batches import Block, Span, bounds
 from taskgraph.graph.launches import Launch
 
 Key = tuple[Launch, tuple[Span, ...]]
 Record = tuple["array[int]", list[int]]
 """The words, and where the executor puts its bind groups among them."""
+Bound = tuple[int, Callable[..., bytes]]
+"""A record's address, and what lays out a dispatch's values as the record expects them."""
 
 _MOST_RECORDS = 1 << 15
 
@@ -21,12 +25,12 @@ class Bindings:
         self, pipelines: Pipelines, handles: Mapping[Block, int], values: Block, alignment: int
     ) -> None:
         self._pipelines, self._handles, self._values, self._alignment = pipelines, handles, values, alignment
-        self.addresses: dict[Key, int] = {}
+        self.known: dict[Key, Bound] = {}
         self._records: dict[Key, Record] = {}
         self._keys: defaultdict[Block, list[Key]] = defaultdict(list)
         self._made = 0
 
-    def make(self, launch: Launch, spans: tuple[Span, ...]) -> int:
+    def make(self, launch: Launch, spans: tuple[Span, ...]) -> Bound:
         shader, offsets, end = launch.shader, {}, 0
         pipeline = self._pipelines.compiled.get(shader.key) or self._pipelines.compile(shader)
         words = [pipeline.handle, 0, 0, len(pipeline.groups)]
@@ -35,7 +39,7 @@ class Bindings:
             if binding.space == "immediate":
                 words[1:3] = end, (binding.min_size + 3) & ~3
             end += binding.min_size + -binding.min_size % self._alignment
-        buffers, slots = dict(zip(launch.buffers, spans, strict=True)), []
+        buffers, slots = dict(zip(launch.buffers, map(bounds, spans), strict=True)), []
         for group in pipeline.groups:
             members = [shader.used[position] for position in group.members]
             dynamic = [offsets.get(binding, -1) for binding in members if binding.space == "uniform"]
@@ -47,16 +51,17 @@ class Bindings:
                 words += binding.binding or 0, self._handles[block], start, (size + 3) & ~3
             words += dynamic
         key, record = (launch, spans), array("q", words)
-        self._records[key], self.addresses[key] = (record, slots), record.buffer_info()[0]
-        for block, _, _ in spans:
+        sizes = tuple(each.min_size + -each.min_size % self._alignment for each in launch.values)
+        self._records[key], self.known[key] = (record, slots), (record.buffer_info()[0], _padder(sizes))
+        for block, _, _ in buffers.values():
             self._keys[block].append(key)
         self._made += 1
-        return self.addresses[key]
+        return self.known[key]
 
     def forget(self, block: Block) -> None:
         """Submitting a bind group of a destroyed buffer would abort the process."""
         for key in self._keys.pop(block, ()):
-            if self.addresses.pop(key, None):
+            if self.known.pop(key, None):
                 release([self._records.pop(key)])
 
     def retire(self, everything: bool = False) -> list[Record]:
@@ -64,9 +69,14 @@ class Bindings:
         if not (everything or self._made > _MOST_RECORDS):
             return []
         retired, self._records, self._made = list(self._records.values()), {}, 0
-        self.addresses.clear()
+        self.known.clear()
         self._keys.clear()
         return retired
+
+
+@lru_cache(maxsize=256)
+def _padder(sizes: tuple[int, ...]) -> Callable[..., bytes]:
+    return struct.Struct("".join(f"{size}s" for size in sizes)).pack
 
 
 def release(records: list[Record]) -> None:

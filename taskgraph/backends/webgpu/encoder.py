@@ -5,17 +5,16 @@ buffer and the `splice` kernel. Uniform values travel with their submission, and
 own by a dynamic offset. When there is no room for more, what has been recorded is submitted early.
 """
 
-import dataclasses
 import functools
-import operator
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from taskgraph.backends.limits import PARAMETER_BYTES
 from taskgraph.backends.webgpu.bindings import Bindings
 from taskgraph.backends.webgpu.lists import CLEAR, COPY, DISPATCH, END_PASS, SUBMIT, Lists
-from taskgraph.engine.batches import Block, Move, Operation, Paint, Span
+from taskgraph.engine.batches import Block, Operation, Paint, Span
 from taskgraph.graph.kernels import Kernel, launch_of
 from taskgraph.graph.launches import Launch
 from taskgraph.units import KiB, MiB
@@ -25,7 +24,6 @@ _OFFSET_ALIGNMENT = 256  # suits every device
 _HELPER_SPAN = 32 * MiB  # within every device's limits on a binding and on workgroups
 _BYTES_A_WORKGROUP = 1024
 _ZEROED_IN_THE_PASS = 256 * KiB  # a clear command would end the pass, which costs more than this does
-_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Move)))
 
 
 @functools.cache
@@ -44,20 +42,22 @@ class Encoder:
 
     def encode(self, operations: Sequence[Operation], lists: Lists) -> None:
         self._lists, self._submitted, after_kernel = lists, 0, False
-        commands, addresses, handles = lists.commands, self._bindings.addresses, self._handles
+        commands, known, handles = lists.commands, self._bindings.known, self._handles
+        operation: Any
         for operation in operations:
-            if type(operation) is tuple:
+            if (kind := type(operation)) is tuple:
                 tag, launch, spans, (x, y, z), values = operation
-                binding = addresses.get((launch, spans)) or self._bindings.make(launch, spans)
-                at = self._add_values(values) if values else 0
+                binding, pad = known.get((launch, spans)) or self._bindings.make(launch, spans)
+                at = self._add_values(pad(*values)) if values else 0
                 commands += DISPATCH, tag, binding, x, y, z, at
                 after_kernel = True
                 continue
-            if type(operation) is Paint:
-                self._tag = operation.tag
-                self._paint(operation.target, operation.start, operation.nbytes, operation.pattern)
+            tag, target, start, nbytes = operation.tag, operation.target, operation.start, operation.nbytes
+            if kind is Paint:
+                self._tag = tag
+                self._paint(target, start, nbytes, operation.pattern)
                 continue
-            tag, source, source_start, target, start, nbytes, beside = _fields(operation)
+            source, source_start, beside = operation.source, operation.source_start, operation.beside
             if beside and after_kernel:
                 # A new pass takes the next kernel's barrier to its start, ahead of this copy.
                 commands += END_PASS, 0, 0, 0, 0, 0, 0
@@ -71,11 +71,10 @@ class Encoder:
     def end(self) -> None:
         self._submit(len(self._lists.values))
 
-    def _add_values(self, values: Sequence[bytes]) -> int:
+    def _add_values(self, padded: bytes) -> int:
         data = self._lists.values
         start = len(data)
-        for value in values:
-            data += value.ljust(len(value) + -len(value) % self._alignment, b"\0")
+        data += padded
         if len(data) - self._submitted > PARAMETER_BYTES:
             self._submit(start)
         return start - self._submitted
@@ -84,9 +83,10 @@ class Encoder:
         self._lists.commands += SUBMIT, 0, end - self._submitted, 0, 0, 0, 0
         self._submitted = end
 
-    def _dispatch(self, helper: str, spans: tuple[Span, ...], workgroups: int, at: int = 0) -> None:
+    def _dispatch(self, helper: str, spans: tuple[Span, ...], workgroups: int, values: bytes = b"") -> None:
         launch = _helper(helper)
-        binding = self._bindings.addresses.get((launch, spans)) or self._bindings.make(launch, spans)
+        binding, pad = self._bindings.known.get((launch, spans)) or self._bindings.make(launch, spans)
+        at = self._add_values(pad(values)) if values else 0
         self._lists.commands += DISPATCH, self._tag, binding, workgroups, 1, 1, at
 
     def _stream(self, source: Block, source_start: int, target: Block, start: int, nbytes: int) -> None:
@@ -146,7 +146,8 @@ class Encoder:
                 and lists.commands
                 and lists.commands[-7] == DISPATCH
             ):
-                self._dispatch("zero", ((target, 0, nbytes),), -(-nbytes // _BYTES_A_WORKGROUP))
+                span = target if nbytes == target.size else (target, 0, nbytes)
+                self._dispatch("zero", (span,), -(-nbytes // _BYTES_A_WORKGROUP))
             else:
                 lists.commands += CLEAR, self._tag, self._handles[target], start, nbytes, 0, 0
             return
@@ -154,7 +155,8 @@ class Encoder:
         for done in range(0, nbytes, _HELPER_SPAN):
             if len(lists.values) - self._submitted + len(pattern) + 2 * _OFFSET_ALIGNMENT > PARAMETER_BYTES:
                 self.end()  # the pattern and the kernel's arguments must be in one submission
-            count, at = min(nbytes - done, _HELPER_SPAN), self._add_values([pattern])
+            count = min(nbytes - done, _HELPER_SPAN)
+            at = self._add_values(pattern + bytes(-len(pattern) % self._alignment))
             self._splice(
                 (self._values, 0, PARAMETER_BYTES), at, len(pattern), done, target, start + done, count
             )
@@ -163,7 +165,7 @@ class Encoder:
         self, source: Span, at: int, period: int, phase: int, target: Block, start: int, count: int
     ) -> None:
         span, first = _around(target, start, count)
-        arguments = self._add_values([struct.pack("5I", first, count, at, period, phase % period)])
+        arguments = struct.pack("5I", first, count, at, period, phase % period)
         self._dispatch("splice", (source, span), -(-(count + 3) // _BYTES_A_WORKGROUP), arguments)
 
 

@@ -56,7 +56,7 @@ class Admission:
         for id, node in enumerate(segment.nodes(segment.next), segment.next):
             gone = [node.accesses[0].storage] if type(node) is Free else []
             for access in () if gone else node.accesses:
-                if (storage := access[0]) not in known:
+                if (storage := access.storage) not in known:
                     known.add(storage)
                     level += 0 if storage.adopted or is_counted(storage) else storage.padded
                     peak = max(peak, level)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from taskgraph.engine.batches import Block, Paint
 from taskgraph.engine.devices import Device
+from taskgraph.engine.drafts import Draft
 from taskgraph.engine.failures import Failure
-from taskgraph.engine.lines import Draft
 from taskgraph.engine.protocol import Note, Outside
 from taskgraph.graph.buffers import Access, Storage
 from taskgraph.graph.ranges import Ranges
@@ -121,22 +121,20 @@ class Contents:
 
 def fault_in(faults: Faults, accesses: Sequence[Access]) -> Failure | None:
     """The failure that spoiled something that these accesses read."""
-    for storage, start, stop, reads, _ in accesses:
-        if (
-            reads
-            and storage in faults
-            and (found := next(filter(None, faults[storage].overlapping(start, stop)), None))
-        ):
+    for access in accesses:
+        ranges = faults.get(access.storage) if access.reads else None
+        if ranges and (found := next(filter(None, ranges.overlapping(access.start, access.stop)), None)):
             return found
     return None
 
 
 def mark(faults: Faults, accesses: Sequence[Access], fault: Failure | None) -> None:
     """Spoil what these accesses write, or heal it."""
-    for storage, start, stop, _, writes in accesses:
-        if not writes or (fault is None and storage not in faults):
+    for access in accesses:
+        storage = access.storage
+        if not access.writes or (fault is None and storage not in faults):
             continue
-        if fault is None and stop - start == storage.nbytes:
+        if fault is None and access.nbytes == storage.nbytes:
             del faults[storage]
         else:
-            faults.setdefault(storage, Ranges(None)).set(start, stop, fault)
+            faults.setdefault(storage, Ranges(None)).set(access.start, access.stop, fault)

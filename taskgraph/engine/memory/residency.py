@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from taskgraph.engine.batches import Block
 from taskgraph.engine.devices import Device
+from taskgraph.engine.drafts import Draft
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.hazards import Hazards
-from taskgraph.engine.lines import Draft
 from taskgraph.engine.memory.admission import BUFFER_SHARE, Admission, Delay
 from taskgraph.engine.memory.contents import Contents
 from taskgraph.engine.segments import Segment
@@ -40,7 +40,7 @@ class Residency:
 
     def reuse(self, segment: Segment, id: int, access: Access, device: Device) -> bool:
         """Bring one buffer if it is new, memory is plentiful, and the pool has a block for it."""
-        storage, start, stop, reads, _ = access
+        storage, reads = access.storage, access.reads
         if (
             segment.accesses is not None
             or self._contents.backups
@@ -54,7 +54,7 @@ class Residency:
         if (block := self._block(device, size, not reads)) is None:
             return False
         segment.scope.started = True
-        self._contents.hold(storage, device, block, id, not reads and stop - start == storage.nbytes)
+        self._contents.hold(storage, device, block, id, not reads and access.replaces)
         return True
 
     def bring(self, segment: Segment, id: int, accesses: Sequence[Access], device: Device) -> Obstacle:
@@ -62,9 +62,9 @@ class Residency:
         segment.next = id
         absent: dict[Storage, bool] = {}
         """Whether the node replaces all of each."""
-        for storage, start, stop, reads, _ in accesses:
-            if storage not in resident:
-                absent[storage] = not reads and stop - start == storage.nbytes and storage not in absent
+        for access in accesses:
+            if (storage := access.storage) not in resident:
+                absent[storage] = access.replaces and storage not in absent
         need = 0
         for storage, replaced in list(absent.items()):
             is_plain = storage.last_node >= id and not (

@@ -1,0 +1,68 @@
+"""A batch while the engine works on it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from taskgraph.engine.batches import Batch, Block, Move, Operation
+from taskgraph.engine.segments import Part, Segment
+from taskgraph.units import KiB
+
+SMALL_TRANSFER = 128 * KiB
+"""A longer one may be moved by a kernel, and so has to lie where that can bind it."""
+_BINDING_ALIGNMENT = 256
+
+
+@dataclass(slots=True)
+class Slot:
+    """A staging block, and how much of it a batch has used."""
+
+    block: Block
+    end: int = 0
+
+    def take(self, start: int, nbytes: int) -> tuple[int, int] | None:
+        """Room for as many as fit of a buffer's bytes from `start`: where, and how many.
+
+        They lie as they do within the buffer's words. What would fit in an empty block is not cut in two.
+        """
+        end, size = self.end, self.block.size
+        at = end + start % 4 + (-end % _BINDING_ALIGNMENT if nbytes > SMALL_TRANSFER else 0)
+        if at + nbytes > size:
+            if end and (nbytes + start % 4 <= size or size - at < SMALL_TRANSFER):
+                return None
+            nbytes = size - at
+        self.end = (at + nbytes + 7) & ~7
+        return at, nbytes
+
+
+@dataclass(slots=True, eq=False)
+class Draft(Batch):
+    """A batch, with what the engine needs to lay it out and to know what its end brings about."""
+
+    up: Slot | None = None
+    early_up: Slot | None = None
+    down: Slot | None = None
+    kernels: int = 0
+    transferred: int = 0
+    kernel_seconds: float = 0.0
+    long_seconds: float = 0.0
+    copy_seconds: float = 0.0
+    host_seconds: float = 0.0
+    """Expected of all kernels, of those that can hide a copy, of other device work, and of host copies."""
+    uploads: list[Operation] = field(default_factory=list)
+    work: list[Operation] = field(default_factory=list)
+    downloads: list[Move] = field(default_factory=list)
+    movable: list[Move] = field(default_factory=list)
+    """Transfers that can run at any point of the batch."""
+    long_kernels: list[int] = field(default_factory=list)
+    workgroups: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    parts: list[Part] = field(default_factory=list)
+    spent: list[Block] = field(default_factory=list)
+    """Staging that goes back to the pool when it is posted."""
+    parked: list[Segment] = field(default_factory=list)
+
+    def finish(self) -> None:
+        """Blocks still refer to a finished batch, which must not keep host memory or other batches alive."""
+        self.finished = True
+        del self.staging, self.fills, self.checks, self.operations, self.drains, self.up, self.early_up
+        del self.down, self.uploads, self.work, self.downloads, self.movable, self.long_kernels
+        del self.workgroups, self.parts, self.spent, self.parked
