@@ -14,6 +14,7 @@ from taskgraph.api.graphs import Graph
 from taskgraph.api.loans import Loan
 from taskgraph.api.plans import Plan
 from taskgraph.api.streams import Stream
+from taskgraph.driver.checks import PLACEHOLDER_OUTSIDE_GRAPH
 from taskgraph.driver.loops import running_loop
 from taskgraph.driver.mail import Joining, Snapshot
 from taskgraph.driver.runner import Runner
@@ -22,7 +23,7 @@ from taskgraph.driver.tickets import ScopeState, lower_download, lower_host, low
 from taskgraph.driver.waits import block_on, is_settled, settled, unseen, withdraw
 from taskgraph.errors import Cancelled, TaskGraphError, UsageError
 from taskgraph.graph import nodes
-from taskgraph.graph.buffers import Buffer, Storage, access_of, is_view
+from taskgraph.graph.buffers import Buffer, Input, Output, Storage, access_of, is_view
 from taskgraph.graph.nodes import Download, Host, Join, Node, Parts, Signal, Upload
 from taskgraph.graph.origin import INTERNAL, Origin, caller
 from taskgraph.graph.verbs import Verbs
@@ -46,9 +47,9 @@ class Scope(Verbs[Event]):
         self._owner = state
         self._parent = parent  # keeps the scheduler open
         self._refusal = None if parent is None else "a scope is used inside `with gpu.scope() as scope:`"
-        self._count = itertools.count().__next__
+        self._count = itertools.count()
         """Of the tickets that it has declared."""
-        self._unread, self._everything = runner.mailbox.count, runner.engine.flow.root
+        self._mailbox, self._everything = runner.mailbox, runner.engine.flow.root
         self._release = runner.mailbox.put
         self._small_need, self._known_launches = runner.checks.small_need, runner.checks.known_launches
 
@@ -56,8 +57,8 @@ class Scope(Verbs[Event]):
         """An event that the caller completes, with `set(value)` or `fail(error)`."""
         self._check_open()
         event = UserEvent(awaited := Awaited(self._runner, self._owner, Signal(name, caller(), ())), self)
-        self._count()
-        self._count()  # so that leaving always asks the driver, which may have yet to hear of its failure
+        next(self._count)
+        next(self._count)  # so that leaving always asks the driver, which may have yet to hear of its failure
         self._runner.put(Joining(awaited))
         return event
 
@@ -78,10 +79,12 @@ class Scope(Verbs[Event]):
         self._check_open()
         inputs, outputs = {} if inputs is None else inputs, {} if outputs is None else outputs
         for given in (inputs, outputs):
-            for value in given.values() if isinstance(given, dict | Mapping) else ():
+            for value in given.values() if isinstance(given, (dict, Mapping)) else ():
                 if type(value) is Buffer:
                     self._check_usable(access_of(value).storage)
-        if not isinstance(graph, Plan | Graph):
+                elif type(value) in (Input, Output):
+                    raise UsageError(PLACEHOLDER_OUTSIDE_GRAPH)
+        if not isinstance(graph, (Plan, Graph)):
             raise UsageError(f"run takes a Graph or a Plan, not {type(graph).__name__}")
         runner, earlier = self._runner, () if after is None else self._events(after)
         plan = graph._compiled_for(runner.memory_limit)
@@ -191,10 +194,14 @@ class Scope(Verbs[Event]):
 
     def _declare(self, node: Node, after: Sequence[Event], payload: Any = None, result: Any = None) -> Event:
         runner = self._runner
-        if self._refusal or runner.unusable or self._unread() + self._everything.pending >= MOST_PENDING:
+        if (
+            self._refusal
+            or runner.unusable
+            or self._mailbox.count() + self._everything.pending >= MOST_PENDING
+        ):
             self._check_open()
         event = Event(runner, self._owner, node, after, payload, result)
-        self._count()
+        next(self._count)
         runner.put(event)
         return event
 
@@ -212,7 +219,7 @@ class Scope(Verbs[Event]):
         self._runner.put(snapshot := Snapshot(region))
         event = Event(self._runner, self._owner, send, after, source)
         snapshot.upload = event, source.copy(order="K")
-        self._count()
+        next(self._count)
         self._runner.put(snapshot)
         return event
 
@@ -238,8 +245,8 @@ class Scope(Verbs[Event]):
             self._events(returned),
         )
         begun = Event(self._runner, self._owner, begin)
-        self._count()
-        self._count()
+        next(self._count)
+        next(self._count)
         self._runner.put([begun, end])  # both or neither
         return begun
 
@@ -261,7 +268,7 @@ class Scope(Verbs[Event]):
     def _check_open(self) -> None:
         if refusal := self._runner.unusable or self._refusal:
             raise UsageError(refusal)
-        if self._unread() + self._everything.pending >= MOST_PENDING:
+        if self._mailbox.count() + self._everything.pending >= MOST_PENDING:
             raise UsageError(
                 f"{MOST_PENDING:,} nodes are pending. Wait inside the loop, with `await gpu.room()` or "
                 "`gpu.room().result()`, or use map() or wait()"
@@ -281,7 +288,9 @@ class Scope(Verbs[Event]):
     def _leave(self, cancel: bool) -> Event | None:
         """Returns what to wait for, unless all its nodes have succeeded already."""
         state, runner = self._owner, self._runner
-        all_settled = self._count() == state.settled  # read first: a failure is noted before it is counted
+        all_settled = (
+            next(self._count) == state.settled
+        )  # read first: a failure is noted before it is counted
         idle = all_settled and not (self._refusal or state.has_children or state.has_failed)
         self._refusal = "this scope has been left" if self._parent else "this scheduler is closed"
         state.closed = True

@@ -13,6 +13,7 @@ from taskgraph.plan.compiler import too_large
 from taskgraph.plan.placement import requested_device
 from taskgraph.units import RESERVE, UNLIMITED
 
+PLACEHOLDER_OUTSIDE_GRAPH = "a graph's inputs and outputs can be used only in that graph"
 _MOST_KNOWN = 4096
 
 
@@ -43,7 +44,7 @@ class Checks:
 
     def node(self, node: Node) -> None:
         if _has_placeholder(node):
-            raise UsageError("a graph's inputs and outputs can be used only in that graph")
+            raise UsageError(PLACEHOLDER_OUTSIDE_GRAPH)
         if type(node) is Compute:
             self._compute(node)
         if (

@@ -1,5 +1,6 @@
 """Estimates a plan's run, by running it on simulated devices."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from taskgraph.driver.runs import declare_run
@@ -30,7 +31,9 @@ def estimate(
     inputs = dict.fromkeys(plan.schedule.template.inputs, BLANK)
 
     def run() -> None:
-        ticket = declare_run(simulation, simulation.root, plan, inputs, {}, (), (None, INTERNAL), Ticket)
+        ticket = declare_run(
+            simulation, simulation.root, plan, inputs, {}, (), (None, INTERNAL), Ticket, itertools.count()
+        )
         block_on(ticket)
         outcome(ticket)
 

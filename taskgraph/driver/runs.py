@@ -1,6 +1,6 @@
 """Declares one run of a plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from taskgraph.driver.loops import running_loop
@@ -28,9 +28,9 @@ def declare_run(
     after: Sequence[Ticket],
     label: tuple[str | None, Origin],
     new_ticket: Callable[..., T],
-    count: Callable[[], object] = int,
+    count: Iterator[int],
 ) -> T:
-    """`count` is called for each ticket, as its scope counts them."""
+    """`count` is advanced for each ticket, as its scope counts them."""
     signature, limit, devices = plan.signature, runner.memory_limit, len(runner.adapters)
     signature.check_names(inputs, outputs)
     if devices == 1 and not runner.spill:
@@ -86,7 +86,7 @@ def declare_run(
         position: [targets[each][0] for each in storages] for position, storages in program.dying.items()
     }
     for _ in range(len(tickets) + 1):
-        count()
+        next(count)
     runner.put(Running(last, nodes, program.after, dying, tickets))
     for region, array in sources:
         region.sample = region.form.sample(array)

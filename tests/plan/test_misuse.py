@@ -8,6 +8,7 @@ from tests.kernels import add_one, double, scale
 from tests.plan.support import RAMP, MiB, N, axpy_graph, chunks_graph, run
 
 VALID = {"x": RAMP, "y": RAMP, "a": 1}
+A, SUM = tg.Graph().input("a"), tg.Graph().output("sum")
 
 # Each gets axpy_graph() and one of its buffers.
 DECLARING = {
@@ -59,7 +60,9 @@ RUNNING = {
     "buffer-parameter": (lambda gpu, g: gpu.run(g, VALID | {"a": gpu.buffer(1, "f4")}), "stands for a value"),
     "read-only-output": (lambda gpu, g: gpu.run(g, VALID, outputs={"sum": RAMP}), "output 'sum'.*read-only"),
     "graphs-buffer": (lambda gpu, g: gpu.run(g, VALID | {"y": g.buffer(N, "f4")}), "another scheduler"),
-    "placeholder": (lambda gpu, g: gpu.run(g, VALID | {"x": g.input("x")}), "only in that graph"),
+    "placeholder": (lambda gpu, g: gpu.run(g, VALID | {"x": A}), "only in that graph"),
+    "placeholder-parameter": (lambda gpu, g: gpu.run(g, VALID | {"a": A}), "only in that graph"),
+    "placeholder-output": (lambda gpu, g: gpu.run(g, VALID, outputs={"sum": SUM}), "only in that graph"),
     "eager-input": (lambda gpu, g: gpu.compute(add_one(data=g.input("x")), threads=N), "another scheduler"),
 }
 
@@ -79,8 +82,12 @@ def test_a_mistake_in_a_graph(case):
 
 
 @pytest.mark.parametrize("case", RUNNING)
-def test_a_mistake_in_a_run(gpu, case):
+@pytest.mark.parametrize("valid_runs", [0, 1])
+def test_a_mistake_in_a_run(gpu, case, valid_runs):
+    """A plan remembers what it was checked with, which must not let a later mistake through."""
     (mistake, message), g = RUNNING[case], axpy_graph()
+    for _ in range(valid_runs):
+        run(gpu, g, VALID)
     before = gpu.stats().kernels_executed
     with pytest.raises(tg.UsageError, match=message):
         mistake(gpu, g)
