@@ -98,13 +98,17 @@ conda_install() {
     "$(find_conda)" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$@" >&2
 }
 
-has_adapter() { "$python" -c 'import sys, taskgraph; sys.exit(not taskgraph.devices())' 2>/dev/null; }
+has_adapter() {
+    "$python" -c '
+import sys, taskgraph
+sys.exit(all(adapter.backend[:6] == sys.argv[1] for adapter in taskgraph.devices()))' "${unfit_backend:-}" 2>/dev/null
+}
 
 # Where there is no adapter, installs Mesa's software Vulkan driver. Any arguments are more Debian packages.
 ensure_adapter() {
     has_adapter && return
     if [[ ! -d $tools/mesa/share/vulkan ]]; then
-        say "no GPU adapter was found, so Mesa's software Vulkan driver (lavapipe) will stand in for one"
+        say "no suitable adapter was found, so Mesa's software Vulkan driver (lavapipe) will stand in for one"
         if prefers_apt; then
             apt_install mesa-vulkan-drivers libvulkan1 "$@"
         elif [[ -n $(find_conda) ]]; then
@@ -131,6 +135,7 @@ sys.exit(not backends >= {"Vulkan", "OpenGL"})' 2>/dev/null
 # Installs what the tests need, and sets `selection` to pytest's arguments for those that can run.
 prepare_tests() {
     local opengl=(libegl1 libegl-mesa0 libgl1-mesa-dri)
+    local unfit_backend=OpenGL # it has no waves
     install_python_packages dev
     ensure_adapter "${opengl[@]}"
     selection=()
