@@ -45,27 +45,24 @@ class Intake:
 
     def read(self, mail: list[Any]) -> None:
         tickets, handlers = self._tables.tickets, self._handlers
-        declared: Any = None
+        owner: object = None
         id = stop = 0
         for item in mail:
             if type(item) in handlers:
                 handlers[type(item)](item)
                 stop = 0
                 continue
-            if id >= stop or item._owner is not declared.owner:
-                declared = self._open
-                if (
-                    declared is None
-                    or declared.owner is not item._owner
-                    or len(declared.nodes) >= _MOST_NODES
-                ):
+            if id >= stop or item._owner is not owner:
+                declared, owner = self._open, item._owner
+                if declared is None or declared.owner is not owner or len(declared.nodes) >= _MOST_NODES:
                     declared = self._begin(item._owner)
                 nodes, after, stop = declared.nodes, declared.after, declared.first + _MOST_NODES
                 id = declared.first + len(nodes)
             item._id, tickets[id] = id, item
             nodes.append(node := item._node)
-            if item._after:
-                after[id] = _after(item)
+            if earlier := item._after:
+                is_simple = len(earlier) == 1 and not earlier[0]._state and type(node) is not Step
+                after[id] = (earlier[0]._id,) if is_simple else _after(item)
             if type(node) is Free:
                 _mark_released(node.accesses[0].storage, id)
             id += 1
@@ -125,7 +122,7 @@ class Intake:
                 _order_on_results(ticket, ticket._node)
         if run.ticket._after and (outside := _after(run.ticket)):
             for id in range(first, self.next_id):
-                declared.after[id] = declared.after.get(id, []) + outside
+                declared.after[id] = [*declared.after.get(id, ()), *outside]
         self._flush()
 
     def _number(self, ticket: Ticket, id: int) -> None:

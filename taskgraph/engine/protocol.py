@@ -26,7 +26,7 @@ class Declare:
     owner: Owner
     first: int
     nodes: list[Node]
-    after: dict[int, list[int | Failure]]
+    after: dict[int, Sequence[int | Failure]]
     """By id: the unfinished nodes that it was declared after, and the failures of the finished ones."""
     releases: dict[int, list[Storage]]
     """By id: the buffers whose last handle went after that node."""

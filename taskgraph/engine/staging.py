@@ -34,7 +34,7 @@ class Staging:
 
     def is_worth_waiting(self, use: Use, wanted: int) -> bool:
         """Whether only blocks that are still in use stand between a long transfer and proper staging."""
-        if self._size(wanted) < _SMALLEST or self._ledger.bytes[use] > RESERVE_BLOCK:
+        if self._ledger.bytes[use] > RESERVE_BLOCK or self._size(wanted) < _SMALLEST:
             return False
         if (block := self.find(use, wanted)) is not None:
             self.release(block)
