@@ -79,12 +79,12 @@ class Scope(Verbs[Event]):
         self._check_open()
         inputs, outputs = {} if inputs is None else inputs, {} if outputs is None else outputs
         for given in (inputs, outputs):
-            for value in given.values() if isinstance(given, (dict, Mapping)) else ():
+            for value in given.values() if isinstance(given, dict | Mapping) else ():
                 if type(value) is Buffer:
                     self._check_usable(access_of(value).storage)
                 elif type(value) in (Input, Output):
                     raise UsageError(PLACEHOLDER_OUTSIDE_GRAPH)
-        if not isinstance(graph, (Plan, Graph)):
+        if not isinstance(graph, Plan | Graph):
             raise UsageError(f"run takes a Graph or a Plan, not {type(graph).__name__}")
         runner, earlier = self._runner, () if after is None else self._events(after)
         plan = graph._compiled_for(runner.memory_limit)
@@ -288,9 +288,8 @@ class Scope(Verbs[Event]):
     def _leave(self, cancel: bool) -> Event | None:
         """Returns what to wait for, unless all its nodes have succeeded already."""
         state, runner = self._owner, self._runner
-        all_settled = (
-            next(self._count) == state.settled
-        )  # read first: a failure is noted before it is counted
+        # This is read first, since a failure is noted before it is counted.
+        all_settled = next(self._count) == state.settled
         idle = all_settled and not (self._refusal or state.has_children or state.has_failed)
         self._refusal = "this scope has been left" if self._parent else "this scheduler is closed"
         state.closed = True
