@@ -8,7 +8,7 @@ from taskgraph.driver.mail import Running
 from taskgraph.driver.runner import Runner
 from taskgraph.driver.tickets import Function, ScopeState, Ticket, lower_download, lower_host, lower_upload
 from taskgraph.errors import UsageError
-from taskgraph.graph.buffers import Buffer
+from taskgraph.graph.buffers import Buffer, Storage, access_of
 from taskgraph.graph.nodes import Compute, Download, Host, Node, Run, Upload
 from taskgraph.graph.origin import Origin
 from taskgraph.plan.compiled import Compiled
@@ -41,7 +41,7 @@ def declare_run(
     as_written = signature.has_hidden_edges(inputs, outputs)
     program = (plan.as_written if as_written else plan.as_planned).for_inputs(inputs)
     instance = Instance(program, inputs, outputs, scope, plan.homes)
-    _check(runner, program, instance, as_written)
+    _check(runner, program, instance, as_written, [*inputs.items(), *outputs.items()])
 
     nodes: list[Node] = list(map(instance.nodes.__getitem__, program.order))
     rereads = (
@@ -93,9 +93,20 @@ def declare_run(
     return last
 
 
-def _check(runner: Runner, program: Program, instance: Instance, as_written: bool) -> None:
-    """Runs on buffers of the same forms pass the same checks."""
-    forms = [(s.nbytes, s.home, s.adopted, start, stop) for s, start, stop in instance.targets.values()]
+def _check(
+    runner: Runner, program: Program, instance: Instance, as_written: bool, given: list[tuple[str, Any]]
+) -> None:
+    """Runs pass the same checks if their buffers have the same forms, and are given in the same places."""
+    forms: list[object] = [
+        (s.nbytes, s.home, s.adopted, start, stop) for s, start, stop in instance.targets.values()
+    ]
+    first_places: dict[Storage, int] = {}
+    for place, (name, value) in enumerate(given):
+        if type(value) is Buffer:
+            storage = access_of(value).storage
+            forms.append(
+                (name, place, first_places.setdefault(storage, place), storage.nbytes, storage.adopted)
+            )
     if not as_written and program.checked == (runner.root.family, forms):
         return
     for storage in instance.own:

@@ -121,3 +121,33 @@ def test_a_use_after_a_free():
 def test_a_node_larger_than_the_limit():
     with pytest.raises(tg.MemoryLimitError, match=r"chunk 0.*raise memory_limit"):
         chunks_graph(1, 4 * MiB).compile(memory_limit="8MiB")
+
+
+ROOMY = 150_000  # elements, of which a limit of 1 MiB holds one buffer and not two
+read_both = tg.Kernel("""
+    @group(0) @binding(0) var<storage, read> a: array<f32>;
+    @group(0) @binding(1) var<storage, read> b: array<f32>;
+    @group(0) @binding(2) var<storage, read_write> sum: f32;
+    @compute @workgroup_size(1) fn main() { sum = a[0] + b[0]; }""")
+
+
+@pytest.mark.parametrize("later", ["a buffer to copy in", "a buffer to copy out to", "two buffers for one"])
+def test_a_run_that_cannot_fit_is_refused_after_one_that_did(later):
+    graph, ones = tg.Graph(), np.ones(ROOMY, "f4")
+    graph.copy_in(x := graph.buffer(ROOMY, "f4"), graph.input("x"))
+    graph.copy_out(x, graph.output("y"))
+    a, b = (graph.input(name, ROOMY, "f4") for name in "ab")
+    graph.compute(read_both(a=a, b=b, sum=graph.buffer((), "f4")), threads=1)
+    plan = graph.compile()
+    with tg.Scheduler(memory_limit=MiB) as gpu:
+        one, other = gpu.upload(ones), gpu.upload(2 * ones)
+        valid = {"x": ones, "a": one, "b": one}
+        assert (gpu.run(plan, valid).result()["y"] == 1).all()
+        inputs, outputs = {
+            "a buffer to copy in": (valid | {"x": other}, {}),
+            "a buffer to copy out to": (valid, {"y": other}),
+            "two buffers for one": (valid | {"b": other}, {}),
+        }[later]
+        with pytest.raises(tg.MemoryLimitError):
+            gpu.run(plan, inputs, outputs=outputs)
+        assert (gpu.copy_out(other).result() == 2).all()
