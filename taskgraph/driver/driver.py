@@ -44,6 +44,10 @@ _TRIM_AFTER = 5.0
 _LONGEST_BLOCK = 0.05  # before a blocked thread looks for Ctrl-C and for a deadlock
 _EXIT_GRACE = 10.0
 
+# While one thread keeps the GIL, as a garbage collection does, no other can free memory. So a reminder's
+# time passes in steps, and such a pause uses up only one.
+_REMINDER_STEPS = 10
+
 
 class Driver(Runner):
     def __init__(self, backends: Sequence[Any], limit: int | None, spill: bool, user: object) -> None:
@@ -182,7 +186,11 @@ class Driver(Runner):
             for doorbell in doorbells[1:]:
                 doorbell.ring()
             reminder = self.tables.reminder
-            if self.mailbox.wait(reminder or quiet_after, self.spin, *doorbells[:1]):
+            timeout = reminder / _REMINDER_STEPS if reminder else quiet_after
+            heard = self.mailbox.wait(timeout, self.spin, *doorbells[:1])
+            for _ in range(1, _REMINDER_STEPS) if reminder else ():
+                heard = heard or self.mailbox.wait(timeout, 0.0)
+            if heard:
                 quiet_after = _TRIM_AFTER
             else:
                 if not reminder:

@@ -1,7 +1,9 @@
 """Finalizers, late errors and a host that runs short: nothing hangs, and no error or data is lost."""
 
 import contextlib
+import ctypes
 import threading
+import time
 
 import anyio
 import numpy as np
@@ -199,3 +201,15 @@ def test_a_host_that_is_full_during_a_spill_fails_only_the_node_that_needed_room
         for buffer, array in zip(buffers, arrays, strict=True):
             np.testing.assert_array_equal(read(gpu, buffer), array)
         assert (read(gpu, large) == 2).all()
+
+
+def test_a_pause_of_the_whole_process_does_not_use_up_the_wait_for_other_scopes_memory():
+    pause_with_the_gil = ctypes.PyDLL(None).usleep
+    with tg.Scheduler(memory_limit="1MiB", spill=False) as gpu, gpu.scope() as second:
+        with gpu.scope() as first:
+            first.fill(held := first.buffer(150_000, "f4"), 1).result(PATIENCE)
+            second.fill(wanted := second.buffer(held.shape, "f4"), 2)
+            time.sleep(0.01)
+            pause_with_the_gil(400_000)
+            time.sleep(0.01)
+        assert (read(second, wanted) == 2).all()
