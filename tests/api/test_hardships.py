@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import taskgraph as tg
-from tests.api.support import MOMENT, PATIENCE, Blocker, KiB, eventually, noise, ramp, read
+from tests.api.support import MOMENT, PATIENCE, Blocker, KiB, doubled, eventually, noise, ramp, read
 
 pytestmark = pytest.mark.timeout(2 * PATIENCE)
 
@@ -213,3 +213,17 @@ def test_a_pause_of_the_whole_process_does_not_use_up_the_wait_for_other_scopes_
             pause_with_the_gil(400_000)
             time.sleep(0.01)
         assert (read(second, wanted) == 2).all()
+
+
+def test_scopes_that_wait_for_memory_do_not_all_start_and_each_get_a_part_of_it():
+    with tg.Scheduler(memory_limit="1MiB", spill=False) as gpu, contextlib.ExitStack() as requests:
+        with gpu.scope() as first:
+            first.fill(held := first.buffer(768 * KiB, "u1"), 1).result(PATIENCE)
+            results = []
+            for number in range(20):
+                scope = requests.enter_context(gpu.scope())
+                results.append(scope.copy_out(doubled(scope, scope.upload(ramp(16 * KiB, number)))))
+            time.sleep(0.02)
+            first.free(held)
+        for number, result in enumerate(results):
+            assert np.array_equal(result.result(PATIENCE), 2 * ramp(16 * KiB, number))

@@ -94,7 +94,10 @@ class Admission:
         roomy = ledger.live + need + self.promised <= ledger.capacity * BUFFER_SHARE
         return roomy and not (self._short or self._new)
 
-    def may_take(self, segment: Segment, ledger: Ledger, need: int, forced: bool) -> Delay | None:
+    def may_take(
+        self, segment: Segment, ledger: Ledger, need: int, forced: bool, can_wait: bool
+    ) -> Delay | None:
+        """`can_wait`: memory can only come from other scopes, and they may yet free it."""
         scope = segment.scope
         if segment.accesses is None:
             # It is tried as it is declared, when nothing is known of what follows.
@@ -108,6 +111,8 @@ class Admission:
             crowded = self.promised and self.promised + still_needs > spare and scope.peak <= self._capacity()
             if crowded or self._short or next(iter(self._new), scope) is not scope:
                 return Delay.NEW
+        if can_wait and scope in self._new and still_needs > spare and forced:
+            return Delay.NEW  # or every waiting scope would start, and each hold a part of what it needs
         if segment.earlier is not None and scope.oldest is not None and not forced:
             too_far = scope.ahead >= self._look_ahead and scope.oldest.state is not BLOCKED
             if too_far or still_needs + need > spare:

@@ -77,8 +77,9 @@ class Residency:
             else:
                 need += (storage.nbytes + 3) & ~3
         may_ask_again, for_upload = True, type(segment.node(id)) is Send
+        can_wait = self.may_wait and not self.spill
         while absent:
-            if obstacle := self._admission.may_take(segment, ledger, need, self.forced):
+            if obstacle := self._admission.may_take(segment, ledger, need, self.forced, can_wait):
                 return obstacle
             if segment.accesses is not None and (
                 obstacle := self._spill_for(segment, id, accesses, device, need)
