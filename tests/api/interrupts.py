@@ -49,7 +49,9 @@ class Interrupt:
                 hook(details)
 
         with mock.patch.object(sys, "unraisablehook", unraisable):
-            sys.settrace(self._trace)
+            # An interrupt in a finalizer unsets it, and Python 3.11 may then call it once more.
+            kept_alive = self._trace
+            sys.settrace(kept_alive)
             try:
                 yield
             except KeyboardInterrupt as error:
