@@ -11,6 +11,8 @@ KiB = 1 << 10
 MiB = 1 << 20
 GiB = 1 << 30
 
+ANY_ALIGNMENT = 256
+"""Of the offset at which a kernel binds a buffer. It suits every device."""
 UNLIMITED = sys.maxsize // 4
 SMALLEST_LIMIT = MiB
 RESERVE = 256 * KiB

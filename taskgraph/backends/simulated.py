@@ -18,7 +18,7 @@ import numpy as np
 
 from taskgraph.backends.protocol import Adapter, Report
 from taskgraph.backends.stages import Job, Stages
-from taskgraph.engine.batches import Batch, Block, Dispatch, HostCopy, Move, Operation, Paint, bounds
+from taskgraph.engine.batches import Batch, Block, Dispatch, HostCopy, Move, Operation, Paint, bounds, tag_of
 from taskgraph.graph.launches import Shader
 from taskgraph.host.arrays import Array
 from taskgraph.host.strided import gather, scatter
@@ -167,7 +167,7 @@ class SimulatedDevice:
                 stages.unfilled[express].popleft()
                 job.filling = self._plan_copies(job.batch.fills, partial(self._filled, job))
         while job := stages.take_to_submit():
-            job.operations = [each for each in job.batch.operations if _tag(each) not in job.skipped]
+            job.operations = [each for each in job.batch.operations if tag_of(each) not in job.skipped]
             latency = self.profile.submit_time / 2 * bool(job.operations)
             job.submitted, job.started = agenda.time, max(agenda.time + latency, self._free_at)
             job.ended = self._free_at = job.started + self._duration(job.operations)
@@ -263,7 +263,3 @@ class SimulatedDevice:
             total += max(seconds, *beside.values())
             beside = dict.fromkeys(beside, 0.0)
         return total + max(beside.values())
-
-
-def _tag(operation: Operation) -> int:
-    return operation[0] if isinstance(operation, tuple) else operation.tag

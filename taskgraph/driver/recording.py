@@ -9,7 +9,7 @@ from typing import Any
 
 from taskgraph.backends.protocol import Report
 from taskgraph.driver.tickets import Ticket
-from taskgraph.engine.batches import Batch, Move
+from taskgraph.engine.batches import Batch, Move, tag_of
 from taskgraph.engine.protocol import Declare, Note
 from taskgraph.graph.buffers import Storage
 from taskgraph.graph.history import History
@@ -155,7 +155,7 @@ class Recording:
     def _add_batch(self, report: Report) -> None:
         batch, zero = report.batch, self._zero
         device, operations, copies = batch.device, batch.operations, (batch.fills, batch.drains)
-        tags = [each[0] if isinstance(each, tuple) else each.tag for each in operations]
+        tags = map(tag_of, operations)
         entries = [self._entries[tag] for tag in dict.fromkeys(tags) if tag in self._entries]
         if not entries:
             return

@@ -21,9 +21,9 @@ class ScopeState(Owner):
     __slots__ = ("failures", "has_children", "has_failed", "settled")
 
     def __init__(self, family: object, parent: "ScopeState | None" = None) -> None:
-        self.family, self.parent, self.closed, self.storages = family, parent, False, {}
-        self.has_children = self.has_failed = self.is_shared = False
-        self.settled, self.inherited = 0, None
+        super().__init__(family, parent)
+        self.has_children = self.has_failed = False
+        self.settled = 0
         self.failures: dict[Failure, Node] = {}
         """Those that nobody has seen."""
         if parent is not None:

@@ -67,6 +67,10 @@ HostCopy = tuple[int, Block, int, Region, int, int]
 """A tag, staging and an offset in it, a host array and an offset in its packed bytes, and a length."""
 
 
+def tag_of(operation: Operation) -> int:
+    return operation[0] if isinstance(operation, tuple) else operation.tag
+
+
 @dataclass(slots=True, eq=False)
 class Batch:
     """One submission: fill staging, run the operations, drain staging.

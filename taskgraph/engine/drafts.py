@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 from taskgraph.engine.batches import Batch, Block, Move, Operation
 from taskgraph.engine.segments import Part, Segment
-from taskgraph.units import KiB
+from taskgraph.units import ANY_ALIGNMENT, KiB
 
 SMALL_TRANSFER = 128 * KiB
 """A longer one may be moved by a kernel, and so has to lie where that can bind it."""
-_BINDING_ALIGNMENT = 256
 
 
 @dataclass(slots=True)
@@ -25,7 +24,7 @@ class Slot:
         They lie as they do within the buffer's words. What would fit in an empty block is not cut in two.
         """
         end, size = self.end, self.block.size
-        at = end + start % 4 + (-end % _BINDING_ALIGNMENT if nbytes > SMALL_TRANSFER else 0)
+        at = end + start % 4 + (-end % ANY_ALIGNMENT if nbytes > SMALL_TRANSFER else 0)
         if at + nbytes > size:
             if end and (nbytes + start % 4 <= size or size - at < SMALL_TRANSFER):
                 return None

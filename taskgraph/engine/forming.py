@@ -33,7 +33,7 @@ from taskgraph.graph.nodes import (
     Send,
     Signal,
     Step,
-    Transfer,
+    has_function,
 )
 from taskgraph.host.forms import Region
 from taskgraph.host.pending import Conflicts
@@ -143,7 +143,7 @@ class Forming:
     def _queue_suffices(self, earlier: Node, node: Node) -> bool:
         """Whether an `after=` edge is kept by the order of batches, with no wait on the host."""
         if type(node) is Free:
-            on_device = earlier.accesses and not _has_function(earlier)
+            on_device = earlier.accesses and not has_function(earlier)
             return bool(on_device) and not self._several
         if type(earlier) not in _ON_THE_QUEUE or type(node) not in _NEEDS_ONLY_THE_QUEUE:
             return False
@@ -190,7 +190,7 @@ class Forming:
         elif isinstance(node, Free):
             for earlier in late_uses.get(node.accesses[0].storage, ()):
                 flow.watch(earlier, segment)
-        if _has_function(node):
+        if has_function(node):
             if (previous := flow.unfinished.get(scope.last_function)) is not None:
                 # An upload's function has returned by the time that the upload is issued.
                 if type(previous.node(previous.first)) is Send:
@@ -198,7 +198,7 @@ class Forming:
                 else:
                     flow.watch(previous.first, segment)
             scope.last_function = id
-        if type(node) is not Free and (self._several or (type(node) is Fetch and _has_function(node))):
+        if type(node) is not Free and (self._several or (type(node) is Fetch and has_function(node))):
             for access in node.accesses:
                 uses = late_uses.setdefault(access.storage, deque())
                 while uses and uses[0] < segment.first and uses[0] not in flow.unfinished:
@@ -258,7 +258,3 @@ class Forming:
         users, contents = self._hazards.users, self._contents
         self._admission.add(segment, lambda storage: storage in users or contents.is_resident(storage))
         self._hazards.add(segment)
-
-
-def _has_function(node: Node) -> bool:
-    return isinstance(node, Transfer) and node.region is None

@@ -17,10 +17,9 @@ import numpy as np
 
 from taskgraph.errors import UsageError
 from taskgraph.graph.origin import Origin, place
-from taskgraph.units import format_bytes
+from taskgraph.units import ANY_ALIGNMENT, format_bytes
 
 NEVER = sys.maxsize
-_ANY_ALIGNMENT = 256  # suits every device
 _name_of = lru_cache(operator.attrgetter("name"))  # NumPy works it out anew each time, in Python
 
 
@@ -132,7 +131,7 @@ class Buffer:
         self._reading: tuple[Access, ...] = ()
         self._writing: tuple[Access, ...] = ()
         self._updating: tuple[Access, ...] = ()
-        ordinary = stop > start and (base is None or not (start % _ANY_ALIGNMENT or stop % 4))
+        ordinary = stop > start and (base is None or not (start % ANY_ALIGNMENT or stop % 4))
         self._need = storage.nbytes + 3 if ordinary and not storage.adopted else NEVER
         """Bytes to count for a quick check of a node. What may need a closer look counts as huge."""
         self._release = release

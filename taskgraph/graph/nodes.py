@@ -217,6 +217,8 @@ class Join(Node):
 
 def has_function(node: Node) -> bool:
     """Whether it is a transfer in function form."""
+    if isinstance(node, Transfer):
+        return node.region is None
     if isinstance(node, Upload):
         return callable(node.source)
     return isinstance(node, Download) and callable(node.target)

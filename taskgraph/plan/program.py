@@ -55,10 +55,11 @@ class Program:
                 if isinstance(argument, Input):  # the step may change the array, so it is uploaded again
                     current.pop(argument.storage, None)
         self.outputs = {name: positions[index] for name, index in template.outputs.items()}
-        distinct = {_uses(node): node.accesses for node in self.nodes}
-        numbers = {uses: number for number, uses in enumerate(distinct)}
+        uses = list(map(_uses, self.nodes))
+        distinct = {each: node.accesses for each, node in zip(uses, self.nodes, strict=True)}
+        numbers = {each: number for number, each in enumerate(distinct)}
         self.accesses = list(distinct.values())
-        self.accesses_of = [numbers[_uses(node)] for node in self.nodes]
+        self.accesses_of = [numbers[each] for each in uses]
         """For each node, an index into `accesses`, where those that nodes have in common stand once."""
         last_uses = {a.storage: at for at, index in enumerate(self.order) for a in self.nodes[index].accesses}
         self.storages = list(last_uses)

@@ -6,7 +6,7 @@ import random
 import taskgraph as tg
 from taskgraph.driver.simulation import Simulation
 from taskgraph.engine.protocol import Setting
-from tests.engine.programs import STAND_INS
+from tests.engine.programs import STAND_INS, assert_matches, declare, new_host, random_limit, random_program
 
 
 class Checked(Simulation):
@@ -52,3 +52,12 @@ class Checked(Simulation):
             pass
         assert [device.held for device in self.devices] == [0] * len(self.devices)
         assert self.stats().device_bytes == 0
+
+
+def check_a_program_with_failures(seed, devices):
+    program, host = random_program(seed, devices=devices, failures=True), new_host()
+    simulation = Checked(seed, random_limit(seed), devices)
+    with simulation.scope.scope() as scope:
+        events, _ = declare(program, scope, host, simulation.now_and_then)
+        assert_matches(program, events, host)
+    simulation.assert_at_rest()

@@ -18,7 +18,7 @@ from tests.engine.programs import (
     random_program,
     run_in_order,
 )
-from tests.engine.simulated import Checked
+from tests.engine.simulated import Checked, check_a_program_with_failures
 
 SEEDS = range(int(os.environ.get("TASKGRAPH_SEEDS", "30")))
 
@@ -36,13 +36,7 @@ def test_results_equal_a_sequential_run(seed, devices):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_failure_reaches_exactly_its_dependents(seed):
-    devices = 1 + seed % 2
-    program, host = random_program(seed, devices=devices, failures=True), new_host()
-    simulation = Checked(seed, random_limit(seed), devices)
-    with simulation.scope.scope() as scope:
-        events, _ = declare(program, scope, host, simulation.now_and_then)
-        assert_matches(program, events, host)
-    simulation.assert_at_rest()
+    check_a_program_with_failures(seed, devices=1 + seed % 2)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

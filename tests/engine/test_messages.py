@@ -5,7 +5,7 @@ import pytest
 
 import taskgraph as tg
 from taskgraph.engine import protocol as p
-from taskgraph.engine.batches import Paint
+from taskgraph.engine.batches import Paint, tag_of
 from taskgraph.engine.core import Engine
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.tuning import tune
@@ -66,7 +66,7 @@ class Bench:
     def submitted(self):
         """The ids of the nodes whose operations were submitted."""
         operations = [each for (batch,) in self.asked("submit") for each in batch.operations]
-        tags = [each[0] if isinstance(each, tuple) else each.tag for each in operations]
+        tags = list(map(tag_of, operations))
         return [tag for tag in tags if tag > 0]
 
     def _answer(self, name, arguments):

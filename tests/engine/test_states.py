@@ -8,8 +8,7 @@ import pytest
 from taskgraph.engine.segments import Segment
 from taskgraph.engine.states import BLOCKED, FINISHED, TRANSITIONS, State
 from tests.engine.moves import counted_moves
-from tests.engine.programs import assert_matches, declare, new_host, random_limit, random_program
-from tests.engine.simulated import Checked
+from tests.engine.simulated import check_a_program_with_failures
 
 MOVES = sorted({move for moves in TRANSITIONS.values() for move in moves})
 
@@ -41,12 +40,7 @@ def test_a_move_follows_the_table_or_raises_and_changes_nothing(state):
 def test_random_programs_take_every_move_and_finish_every_segment():
     with counted_moves() as taken:
         for seed, devices in itertools.product(range(4), (1, 2)):
-            program, host = random_program(seed, devices=devices, failures=True), new_host()
-            simulation = Checked(seed, random_limit(seed), devices)
-            with simulation.scope.scope() as scope:
-                events, _ = declare(program, scope, host, simulation.now_and_then)
-                assert_matches(program, events, host)
-            simulation.assert_at_rest()
+            check_a_program_with_failures(seed, devices)
     assert set(taken) == {(state, move) for state, moves in TRANSITIONS.items() for move in moves}
     for state in set(State) - {BLOCKED, FINISHED}:
         entered = sum(count for (source, move), count in taken.items() if TRANSITIONS[source][move] is state)

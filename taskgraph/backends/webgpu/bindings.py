@@ -34,11 +34,12 @@ class Bindings:
         shader, offsets, end = launch.shader, {}, 0
         pipeline = self._pipelines.compiled.get(shader.key) or self._pipelines.compile(shader)
         words = [pipeline.handle, 0, 0, len(pipeline.groups)]
-        for binding in launch.values:
+        sizes = tuple(each.min_size + -each.min_size % self._alignment for each in launch.values)
+        for binding, padded in zip(launch.values, sizes, strict=True):
             offsets[binding] = end
             if binding.space == "immediate":
                 words[1:3] = end, (binding.min_size + 3) & ~3
-            end += binding.min_size + -binding.min_size % self._alignment
+            end += padded
         buffers, slots = dict(zip(launch.buffers, map(bounds, spans), strict=True)), []
         for group in pipeline.groups:
             members = [shader.used[position] for position in group.members]
@@ -51,7 +52,6 @@ class Bindings:
                 words += binding.binding or 0, self._handles[block], start, (size + 3) & ~3
             words += dynamic
         key, record = (launch, spans), array("q", words)
-        sizes = tuple(each.min_size + -each.min_size % self._alignment for each in launch.values)
         self._records[key], self.known[key] = (record, slots), (record.buffer_info()[0], _padder(sizes))
         for block, _, _ in buffers.values():
             self._keys[block].append(key)

@@ -17,10 +17,9 @@ from taskgraph.backends.webgpu.lists import CLEAR, COPY, DISPATCH, END_PASS, SUB
 from taskgraph.engine.batches import Block, Operation, Paint, Span
 from taskgraph.graph.kernels import Kernel, launch_of
 from taskgraph.graph.launches import Launch
-from taskgraph.units import KiB, MiB
+from taskgraph.units import ANY_ALIGNMENT, KiB, MiB
 
 SCRATCH_BYTES = 16 * KiB
-_OFFSET_ALIGNMENT = 256  # suits every device
 _HELPER_SPAN = 32 * MiB  # within every device's limits on a binding and on workgroups
 _BYTES_A_WORKGROUP = 1024
 _ZEROED_IN_THE_PASS = 256 * KiB  # a clear command would end the pass, which costs more than this does
@@ -90,7 +89,7 @@ class Encoder:
         self._lists.commands += DISPATCH, self._tag, binding, workgroups, 1, 1, at
 
     def _stream(self, source: Block, source_start: int, target: Block, start: int, nbytes: int) -> None:
-        lines = 0 if (source_start | start) % _OFFSET_ALIGNMENT else nbytes & ~15
+        lines = 0 if (source_start | start) % ANY_ALIGNMENT else nbytes & ~15
         if lines < nbytes:
             self._move(source, source_start + lines, target, start + lines, nbytes - lines)
         if lines:
@@ -153,7 +152,7 @@ class Encoder:
             return
         pattern *= 4 if len(pattern) < KiB else 1  # whole words take the kernel's quick path
         for done in range(0, nbytes, _HELPER_SPAN):
-            if len(lists.values) - self._submitted + len(pattern) + 2 * _OFFSET_ALIGNMENT > PARAMETER_BYTES:
+            if len(lists.values) - self._submitted + len(pattern) + 2 * ANY_ALIGNMENT > PARAMETER_BYTES:
                 self.end()  # the pattern and the kernel's arguments must be in one submission
             count = min(nbytes - done, _HELPER_SPAN)
             at = self._add_values(pattern + bytes(-len(pattern) % self._alignment))
@@ -171,5 +170,5 @@ class Encoder:
 
 def _around(block: Block, start: int, nbytes: int) -> tuple[Span, int]:
     """A span that can be bound and holds these bytes, and their offset in it."""
-    first = start % _OFFSET_ALIGNMENT
+    first = start % ANY_ALIGNMENT
     return (block, start - first, start + nbytes), first

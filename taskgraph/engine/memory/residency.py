@@ -40,7 +40,7 @@ class Residency:
 
     def reuse(self, segment: Segment, id: int, access: Access, device: Device) -> bool:
         """Bring one buffer if it is new, memory is plentiful, and the pool has a block for it."""
-        storage, reads = access.storage, access.reads
+        storage = access.storage
         if (
             segment.accesses is not None
             or self._contents.backups
@@ -48,13 +48,13 @@ class Residency:
             or storage.last_node < id
         ):
             return False
-        size = (storage.nbytes + 3) & ~3
+        size = storage.padded
         if ("buffer", size) not in device.ledger.pool or not self._admission.has_plenty(device.ledger, size):
             return False
-        if (block := self._block(device, size, not reads)) is None:
+        if (block := self._block(device, size, not access.reads)) is None:
             return False
         segment.scope.started = True
-        self._contents.hold(storage, device, block, id, not reads and access.replaces)
+        self._contents.hold(storage, device, block, id, access.replaces)
         return True
 
     def bring(self, segment: Segment, id: int, accesses: Sequence[Access], device: Device) -> Obstacle:
@@ -75,7 +75,7 @@ class Residency:
             if storage in resident:
                 del absent[storage]
             else:
-                need += (storage.nbytes + 3) & ~3
+                need += storage.padded
         may_ask_again, for_upload = True, type(segment.node(id)) is Send
         can_wait = self.may_wait and not self.spill
         while absent:
@@ -95,7 +95,7 @@ class Residency:
                 may_ask_again, ledger.ceiling = False, ledger.limit
             ceiling = ledger.ceiling
             for storage in list(absent):
-                if (block := self._block(device, (storage.nbytes + 3) & ~3, for_upload)) is None:
+                if (block := self._block(device, storage.padded, for_upload)) is None:
                     if ledger.ceiling == ceiling:
                         return Delay.SHORT  # until the blocks in its way can be destroyed
                     break
