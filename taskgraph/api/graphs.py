@@ -32,10 +32,10 @@ if TYPE_CHECKING:
 class GraphNode(Handle):
     """A node of a graph, to give as `after=` or as an argument of `host`. Only a run can be waited for."""
 
-    __slots__ = ("_index", "name")
+    __slots__ = ("name",)
 
-    def __init__(self, owner: Owner, index: int, name: str) -> None:
-        self._owner, self._index, self.name = owner, index, name
+    def __init__(self, node: Node) -> None:
+        self._node, self.name = node, node.name
 
     def result(self, timeout: float | None = None) -> NoReturn:
         raise UsageError(
@@ -83,9 +83,8 @@ class Graph(Verbs[GraphNode], Pictured):
         if known is not None:
             check_same_form(buffer, known.shape, known.dtype)
         template.shaped.add(name)
-        return Buffer(
-            template.inputs.setdefault(name, access_of(buffer).storage), buffer.shape, 0, buffer.nbytes
-        )
+        storage = template.inputs.setdefault(name, access_of(buffer).storage)
+        return Buffer(storage, (buffer.dtype, buffer.shape), 0, buffer.nbytes)
 
     def output(self, name: str) -> Output:
         """A target for `copy_out`, under which a run returns the array."""
@@ -110,7 +109,7 @@ class Graph(Verbs[GraphNode], Pictured):
         signature = Signature(part)
         inputs, outputs = {} if inputs is None else inputs, {} if outputs is None else outputs
         signature.check_names(inputs, outputs)
-        earlier = self._events(after)
+        earlier = self._nodes(after)
         outputs = {**{name: self.output(name) for name in part.outputs}, **outputs}
         program = Programs(signature, range(len(part.nodes))).for_inputs(inputs)
         instance = Instance(program, inputs, outputs, self._owner, {})
@@ -125,7 +124,7 @@ class Graph(Verbs[GraphNode], Pictured):
                 node.launch.check_aliases(node.accesses)
         added: list[GraphNode] = []
         for position, index in enumerate(program.order):
-            inner = [added[each] for each in program.after.get(position, ())]
+            inner = [added[each]._node for each in program.after.get(position, ())]
             added.append(self._declare(copy.copy(instance.nodes[index]), [*inner, *earlier]))
         return added
 
@@ -184,19 +183,20 @@ class Graph(Verbs[GraphNode], Pictured):
             if node.target.name in template.outputs:
                 raise UsageError(f"the output {node.target.name!r} is written twice: give each its own name")
 
-    def _declare(self, node: Node, after: Sequence[GraphNode]) -> GraphNode:
+    def _declare(self, node: Node, after: Sequence[Node]) -> GraphNode:
         self._check_node(node)
         template = self._template
-        index = len(template.nodes)
+        index = node.id = len(template.nodes)
+        node.owner = self._owner
         if isinstance(node, Download) and isinstance(node.target, Output):
             template.outputs[node.target.name] = index
         self._note_arrays(index, node)
         template.nodes.append(node)
-        template.after.append(tuple(step._index for step in after))
+        template.after.append(tuple(earlier.id for earlier in after))
         self._plans.clear()
-        return GraphNode(self._owner, index, node.name)
+        return GraphNode(node)
 
-    def _declare_upload(self, parts: Parts, after: Sequence[GraphNode], copy: bool) -> GraphNode:
+    def _declare_upload(self, parts: Parts, after: Sequence[Node], copy: bool) -> GraphNode:
         """As in eager calls, `copy=True` gives way to an earlier node that writes the array."""
         node = Upload(*parts)
         if copy and isinstance(node.source, np.ndarray):
@@ -205,12 +205,11 @@ class Graph(Verbs[GraphNode], Pictured):
             node.source = node.source if writers else node.source.copy(order="K")
         return self._declare(node, after)
 
-    def _declare_download(
-        self, parts: Parts, after: Sequence[GraphNode], answer: Any, counted: bool
-    ) -> GraphNode:
+    def _declare_download(self, parts: Parts, after: Sequence[Node], answer: Any, counted: bool) -> GraphNode:
         return self._declare(Download(*parts, answer, counted), after)
 
-    _declare_host = _declare
+    def _declare_host(self, node: Host, after: Sequence[Node], inputs: object) -> GraphNode:
+        return self._declare(node, after)
 
     def _note_arrays(self, index: int, node: Node) -> None:
         for array, reads, writes in node.host_arrays():

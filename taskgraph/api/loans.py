@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from taskgraph.api.events import Event, UserEvent
-from taskgraph.driver.mail import Ended
+from taskgraph.driver.payloads import Later
 from taskgraph.driver.runner import Runner
 from taskgraph.driver.waits import loans
+from taskgraph.graph.nodes import Signal
 
 
 class Loan:
@@ -20,7 +21,7 @@ class Loan:
     ) -> None:
         """`declare` adds a loan that the given event ends, and returns the event that begins it."""
         self._runner, self._new_event, self._declare = runner, new_event, declare
-        self._end: Ended | None = None
+        self._end: Signal | None = None
         self._open: list[None] = []
         """Not empty while the caller has the buffer."""
 
@@ -41,9 +42,10 @@ class Loan:
     def __exit__(self, *details: object) -> None:
         if self._end is not None:
             try:
-                self._runner.post(self._end)
+                self._runner.do(self._runner.intake.ended, self._end, Later(), None)
             except BaseException:
-                self._runner.post(self._end)  # after Ctrl-C; it does no harm twice
+                # After Ctrl-C. It does no harm twice.
+                self._runner.do(self._runner.intake.ended, self._end, Later(), None)
                 raise
             self._open.clear()
             self._end = None
@@ -58,7 +60,7 @@ class Loan:
 
     def _begin(self) -> Event:
         returned = self._new_event()
-        self._end = Ended(returned._stands_for)
+        self._end = returned._node
         return self._declare(returned)
 
     def _taken(self, buffer: Any) -> Any:

@@ -102,7 +102,9 @@ class Scheduler(Scope):
             # It is the same memory, so its new uses must follow the old ones.
             origin, everything = storage.origin, Access(previous, 0, previous.nbytes, False, True)
             released = self._declare(Free(None, origin, (everything,)), ())
-            self._declare(Loan("adopt", origin, (access_of(adopted, True, True),), begins=False), [released])
+            self._declare(
+                Loan("adopt", origin, (access_of(adopted, True, True),), begins=False), [released._node]
+            )
         self._adopted[id(buffer)] = storage
         return adopted
 

@@ -9,18 +9,17 @@ from typing import Any, Self
 
 import anyio
 
-from taskgraph.api.events import Awaited, Event, UserEvent
+from taskgraph.api.events import Event, UserEvent
 from taskgraph.api.graphs import Graph
 from taskgraph.api.loans import Loan
 from taskgraph.api.plans import Plan
 from taskgraph.api.streams import Stream
 from taskgraph.driver.checks import PLACEHOLDER_OUTSIDE_GRAPH
-from taskgraph.driver.loops import running_loop
-from taskgraph.driver.mail import Joining, Snapshot
+from taskgraph.driver.payloads import Later, lower_download, lower_host, lower_upload, pending
 from taskgraph.driver.runner import Runner
 from taskgraph.driver.runs import declare_run
-from taskgraph.driver.tickets import ScopeState, lower_download, lower_host, lower_upload
-from taskgraph.driver.waits import block_on, is_settled, settled, unseen, withdraw
+from taskgraph.driver.waits import block_on, settled, unseen
+from taskgraph.engine import segments
 from taskgraph.errors import Cancelled, TaskGraphError, UsageError
 from taskgraph.graph import nodes
 from taskgraph.graph.buffers import Buffer, Input, Output, Storage, access_of, is_view
@@ -40,26 +39,27 @@ class Scope(Verbs[Event]):
     only for the host copies that are under way.
     """
 
-    _owner: ScopeState
+    _owner: segments.Scope
 
-    def __init__(self, runner: Runner, state: ScopeState, parent: "Scope | None" = None) -> None:
+    def __init__(self, runner: Runner, state: segments.Scope, parent: "Scope | None" = None) -> None:
         self._runner = runner
         self._owner = state
         self._parent = parent  # keeps the scheduler open
         self._refusal = None if parent is None else "a scope is used inside `with gpu.scope() as scope:`"
         self._count = itertools.count()
-        """Of the tickets that it has declared."""
-        self._mailbox, self._everything = runner.mailbox, runner.engine.flow.root
+        """Of the nodes and runs that it has declared."""
+        self._mailbox, self._everything = runner.mailbox, runner.root
         self._release = runner.mailbox.put
         self._small_need, self._known_launches = runner.checks.small_need, runner.checks.known_launches
 
     def event(self, *, name: str | None = None) -> UserEvent:
         """An event that the caller completes, with `set(value)` or `fail(error)`."""
         self._check_open()
-        event = UserEvent(awaited := Awaited(self._runner, self._owner, Signal(name, caller(), ())), self)
-        next(self._count)
-        next(self._count)  # so that leaving always asks the driver, which may have yet to hear of its failure
-        self._runner.put(Joining(awaited))
+        event = UserEvent(
+            self._runner, signal := pending(Signal(name, caller(), (), None), self._owner), self
+        )
+        self._owner.needs_join = True  # the driver may have yet to hear that it has failed
+        self._runner.put(signal)
         return event
 
     def run(
@@ -86,16 +86,18 @@ class Scope(Verbs[Event]):
                     raise UsageError(PLACEHOLDER_OUTSIDE_GRAPH)
         if not isinstance(graph, Plan | Graph):
             raise UsageError(f"run takes a Graph or a Plan, not {type(graph).__name__}")
-        runner, earlier = self._runner, () if after is None else self._events(after)
+        runner, earlier = self._runner, () if after is None else self._nodes(after)
         plan = graph._compiled_for(runner.memory_limit)
-        return declare_run(
-            runner, self._owner, plan, inputs, outputs, earlier, (name, caller()), Event, self._count
+        next(self._count)
+        return Event(
+            runner, *declare_run(runner, self._owner, plan, inputs, outputs, earlier, (name, caller()))
         )
 
     def scope(self) -> "Scope":
         """A scope inside this one."""
         self._check_open()
-        return Scope(self._runner, ScopeState(self._owner.family, self._owner), self)
+        self._owner.needs_join = True
+        return Scope(self._runner, segments.Scope(self._owner.family, self._owner), self)
 
     def map(
         self,
@@ -121,7 +123,7 @@ class Scope(Verbs[Event]):
         """
         if not isinstance(pending, int) or pending < 0:
             raise UsageError(f"pending= is a number of nodes, not {pending!r}")
-        return self._join(Join("room", caller(), (), leaving=pending))
+        return Event(self._runner, self._join(Join("room", caller(), (), leaving=pending)))
 
     def lend(self, buffer: Buffer) -> Loan:
         """`with` or `async with` it for the buffer's `wgpu.GPUBuffer`, once earlier nodes are done."""
@@ -138,18 +140,18 @@ class Scope(Verbs[Event]):
         """Wait for everything declared so far, and raise the failures that nobody has seen."""
         join = self._join(Join("wait", caller(), ()))
         try:
-            await settled(join)
+            await settled(self._runner, join)
         finally:
-            withdraw(join)
+            self._withdraw(join)
         self._raise_unseen(join)
 
     def wait_sync(self, timeout: float | None = None) -> None:
         """As `wait`, but blocking."""
         join = self._join(Join("wait", caller(), ()))
         try:
-            block_on(join, timeout)
+            block_on(self._runner, join, timeout)
         finally:
-            withdraw(join)
+            self._withdraw(join)
         self._raise_unseen(join)
 
     def __enter__(self) -> Self:
@@ -169,7 +171,7 @@ class Scope(Verbs[Event]):
             try:
                 join = self._leave(cancel=False)
                 if join is not None:
-                    block_on(join)
+                    block_on(self._runner, join)
             except BaseException as interruption:
                 self._abort(interruption)
                 raise
@@ -184,7 +186,7 @@ class Scope(Verbs[Event]):
             try:
                 join = self._leave(cancel=False)
                 if join is not None:
-                    await settled(join)
+                    await settled(self._runner, join)
             except BaseException as interruption:
                 await self._abort_async(interruption)
                 raise
@@ -192,7 +194,7 @@ class Scope(Verbs[Event]):
         else:
             await self._abort_async(error)
 
-    def _declare(self, node: Node, after: Sequence[Event], payload: Any = None, result: Any = None) -> Event:
+    def _declare(self, node: Node, after: Sequence[Node], payload: Any = None, result: Any = None) -> Event:
         runner = self._runner
         if (
             self._refusal
@@ -200,14 +202,20 @@ class Scope(Verbs[Event]):
             or self._mailbox.count() + self._everything.pending >= MOST_PENDING
         ):
             self._check_open()
-        event = Event(runner, self._owner, node, after, payload, result)
+        node.owner, node.after, node.outcome = self._owner, after, False
+        event = Event(runner, node, result)
         next(self._count)
-        runner.put(event)
+        if payload is not None:
+            runner.tables.payloads[node] = payload
+        runner.put(node)
         return event
 
-    def _declare_upload(self, parts: Parts, after: Sequence[Event], copy: bool) -> Event:
-        send, source = lower_upload(parts)
-        region = send.region
+    def _declare_indirect(self, node: Node, after: Sequence[Node], grid: Event) -> Event:
+        return self._declare(node, after, grid._result)
+
+    def _declare_upload(self, parts: Parts, after: Sequence[Node], copy: bool) -> Event:
+        send, source, _ = lower_upload(parts)
+        region, runner = send.region, self._runner
         if region is None or copy or send.accesses[0].storage.nbytes >= self._small_need - 3:
             self._check_node(Upload(*parts))
         if region is None or not copy:
@@ -216,38 +224,33 @@ class Scope(Verbs[Event]):
                 # Only now: an earlier writer of the array has either finished, or will be found pending.
                 region.sample = region.form.sample(source)
             return event
-        self._runner.put(snapshot := Snapshot(region))
-        event = Event(self._runner, self._owner, send, after, source)
-        snapshot.upload = event, source.copy(order="K")
+        runner.put(partial(runner.intake.before_snapshot, region, is_stale := Later()))
+        event = Event(runner, pending(send, self._owner, after))
         next(self._count)
-        self._runner.put(snapshot)
+        runner.put(partial(runner.intake.snapshot, send, source, source.copy(order="K"), is_stale))
         return event
 
-    def _declare_download(self, parts: Parts, after: Sequence[Event], answer: Any, counted: bool) -> Event:
+    def _declare_download(self, parts: Parts, after: Sequence[Node], answer: Any, counted: bool) -> Event:
         _, _, (access,), _, _, target = parts
         if access.storage.nbytes >= self._small_need - 3 or (answer is None and target is not None):
             self._check_node(Download(*parts))
         fetch, payload, result = lower_download(parts, answer, counted)
         return self._declare(fetch, after, payload, result)
 
-    def _declare_host(self, node: Host, after: Sequence[Event]) -> Event:
+    def _declare_host(self, node: Host, after: Sequence[Node], inputs: Sequence[Event]) -> Event:
         self._check_node(node)
-        step, function = lower_host(node, running_loop())
-        return self._declare(step, after, function)
+        step, function, result = lower_host(node, after[: len(inputs)], [each._result for each in inputs])
+        return self._declare(step, after, function, result)
 
     def _declare_loan(self, buffer: Buffer, origin: Origin, returned: Event) -> Event:
-        accesses = self._use(buffer, True, True)
-        self._check_node(begin := nodes.Loan(None, origin, accesses, begins=True))
-        end = Event(
-            self._runner,
-            self._owner,
-            nodes.Loan("return", origin, accesses, begins=False),
-            self._events(returned),
+        accesses, runner = self._use(buffer, True, True), self._runner
+        self._check_node(begin := pending(nodes.Loan(None, origin, accesses, begins=True), self._owner))
+        end = pending(
+            nodes.Loan("return", origin, accesses, begins=False), self._owner, self._nodes(returned)
         )
-        begun = Event(self._runner, self._owner, begin)
-        next(self._count)
-        next(self._count)
-        self._runner.put([begun, end])  # both or neither
+        begun = Event(runner, begin, lent := Later())
+        runner.tables.payloads[begin] = lent
+        runner.put([begin, end])  # both or neither
         return begun
 
     def _check_node(self, node: Node) -> None:
@@ -274,30 +277,31 @@ class Scope(Verbs[Event]):
                 "`gpu.room().result()`, or use map() or wait()"
             )
 
-    def _join(self, join: Join) -> Event:
+    def _join(self, join: Join) -> Join:
         if self._runner.unusable:
             raise UsageError(self._runner.unusable)
-        return self._send_join(join)
+        self._runner.put(pending(join, self._owner))
+        return join
 
-    def _send_join(self, join: Join) -> Event:
-        event = Event(self._runner, self._owner, join)
-        if not self._runner.stopped:
-            self._runner.put(Joining(event))
-        return event
+    def _withdraw(self, join: Join) -> None:
+        if not join.outcome:
+            self._runner.do(self._runner.engine.withdraw, join)
 
-    def _leave(self, cancel: bool) -> Event | None:
+    def _leave(self, cancel: bool) -> Join | None:
         """Returns what to wait for, unless all its nodes have succeeded already."""
         state, runner = self._owner, self._runner
         # This is read first, since a failure is noted before it is counted.
-        all_settled = next(self._count) == state.settled
-        idle = all_settled and not (self._refusal or state.has_children or state.has_failed)
+        idle = next(self._count) == state.settled and not (self._refusal or state.needs_join)
         self._refusal = "this scope has been left" if self._parent else "this scheduler is closed"
         state.closed = True
         if self._parent is not None:
             runner.scopes.pop(state, None)
         if state.storages and not runner.stopped:
-            runner.put(state)
-        return None if idle else self._send_join(Join("leave", INTERNAL, (), cancels=cancel))
+            runner.put(list(state.storages))
+        join = None if idle else pending(Join("leave", INTERNAL, ()), state)
+        if join is not None and not runner.stopped:
+            runner.put(partial(runner.engine.cancel, join) if cancel else join)
+        return join
 
     def _abort(self, error: BaseException | None) -> None:
         if (join := self._leave(cancel=True)) is not None:
@@ -313,21 +317,21 @@ class Scope(Verbs[Event]):
             # asyncio's own cancellation gets past a shield, and no array may be written after this.
             self._await_drop(join, error)
 
-    def _await_drop(self, join: Event, error: BaseException | None) -> None:
+    def _await_drop(self, join: Join, error: BaseException | None) -> None:
         if not self._runner.is_needed_here():
             self._runner.block(join, None)
         self._report_unseen(join, error)
 
-    async def _drain(self, join: Event) -> None:
+    async def _drain(self, join: Join) -> None:
         with anyio.CancelScope(shield=True):
-            await settled(join, checked=False)
+            await settled(self._runner, join, checked=False)
 
-    def _raise_unseen(self, join: Event | None) -> None:
+    def _raise_unseen(self, join: Join | None) -> None:
         if join is None:
             return
-        if not is_settled(join) and self._runner.has_pending(self._owner):
+        if not join.outcome and self._owner.own:
             raise TaskGraphError(self._runner.unusable)
-        if errors := unseen(join):
+        if errors := unseen(self._runner, join):
             first, *others = errors
             for other in others[:20]:
                 first.add_note(f"Also: {other}")
@@ -335,9 +339,9 @@ class Scope(Verbs[Event]):
                 first.add_note(f"And {len(others) - 20} more failures.")
             raise first
 
-    def _report_unseen(self, join: Event, leaving_with: BaseException | None) -> None:
+    def _report_unseen(self, join: Join, leaving_with: BaseException | None) -> None:
         """Another exception is on its way out, and may be a cancellation that nobody will look at."""
-        for error in unseen(join):
+        for error in unseen(self._runner, join):
             logger.error("a node failed in a scope that was cancelled or left with an error", exc_info=error)
             if isinstance(leaving_with, Exception) and not isinstance(leaving_with, Cancelled):
                 leaving_with.add_note(f"Also: {error}")

@@ -15,41 +15,39 @@ from taskgraph.api.events import Event
 from taskgraph.api.graphs import Graph
 from taskgraph.api.plans import Plan
 from taskgraph.driver.loops import running_loop
-from taskgraph.driver.mail import Waiter
+from taskgraph.driver.payloads import pending
 from taskgraph.driver.runner import Runner
-from taskgraph.driver.tickets import Ticket
-from taskgraph.driver.waits import is_settled, outcome, settled
+from taskgraph.driver.waiters import Waiter
+from taskgraph.driver.waits import outcome, settled
 from taskgraph.errors import UsageError
-from taskgraph.graph.nodes import Join
+from taskgraph.graph.nodes import Join, Node
 from taskgraph.graph.origin import INTERNAL
 
 _AHEAD_A_DEVICE = 8
-_NEXT_RESULT = Join("next result", INTERNAL, ())
 
 
 class ItemScope(Protocol):
     """What a stream needs of an item's scope."""
 
     def __enter__(self) -> Self: ...
-    def _events(self, after: Event) -> Sequence[Event]: ...
-    def _leave(self, cancel: bool) -> Event | None: ...
+    def _nodes(self, after: Event) -> Sequence[Node]: ...
+    def _leave(self, cancel: bool) -> Join | None: ...
     def _abort(self, error: BaseException | None) -> None: ...
-    async def _drain(self, join: Event) -> None: ...
-    def _raise_unseen(self, join: Event | None) -> None: ...
-    def _report_unseen(self, join: Event, leaving_with: BaseException | None) -> None: ...
+    async def _drain(self, join: Join) -> None: ...
+    def _raise_unseen(self, join: Join | None) -> None: ...
+    def _report_unseen(self, join: Join, leaving_with: BaseException | None) -> None: ...
 
 
 @dataclass(eq=False)
 class _Item:
     scope: ItemScope
     event: Event
-    left: Event | None
+    left: Join | None
     """Settles when all the scope's nodes have."""
-    returned: Event
-    """Only kept: a user event keeps the scheduler open."""
 
-    def waits_for(self) -> Event | None:
-        return next((each for each in (self.left, self.event) if each is not None and not each.done()), None)
+    def waits_for(self) -> Node | None:
+        unsettled = (node for node in (self.left, self.event._node) if node is not None and not node.outcome)
+        return None if self.event._runner.stopped else next(unsettled, None)
 
 
 class _Window:
@@ -111,18 +109,20 @@ class _Window:
             self.exhausted = True
             self._runner.do(self._news.announce)
 
-    def awaited(self) -> Ticket | None:
+    def awaited(self) -> Node | None:
         """What to wait for before asking again; None if a result is ready, or there are no more."""
         if self._ordered and self.items:
             return next(iter(self.items)).waits_for()
-        ticket = self._news.expect()
+        news = self._news.expect()
         ready = (self.items and (self._news.finished or self._runner.stopped)) or (
             self.exhausted and not self.items
         )
-        return None if ready else ticket
+        return None if ready else news
 
-    def pending(self) -> list[Ticket]:
-        return [ticket for item in self.items if (ticket := item.waits_for()) is not None]
+    def pending(self) -> list[Node]:
+        """What keeps the next result from being ready, if any one of them would do."""
+        items = [next(iter(self.items))] if self._ordered and self.items else self.items
+        return [node for item in items if (node := item.waits_for()) is not None]
 
     def take(self) -> Any:
         finished = self._news.finished
@@ -130,7 +130,7 @@ class _Window:
         del self.items[item]
         self.on_room()
         try:
-            result = outcome(item.event)
+            result = outcome(self._runner, item.event._node, item.event._result)
         except BaseException as error:
             if item.left is not None:
                 item.scope._report_unseen(item.left, error)
@@ -138,7 +138,7 @@ class _Window:
         item.scope._raise_unseen(item.left)
         return result
 
-    def cancel(self) -> list[tuple[ItemScope, Event]]:
+    def cancel(self) -> list[tuple[ItemScope, Join]]:
         """Returns what must settle before the arrays of the dropped items are safe to touch."""
         self.exhausted, self.error = True, None
         self.stop_feeding()
@@ -155,16 +155,16 @@ class _Window:
                 raise UsageError(
                     f"map's function must return an event, such as that of copy_out; got {event!r}"
                 )
-            (awaited,) = scope._events(event)
+            scope._nodes(event)
         except StopIteration as error:
             scope._abort(error)
             raise UsageError("map's function raised StopIteration") from error
         except BaseException as error:
             scope._abort(error)
             raise
-        self.items[item := _Item(scope, awaited, scope._leave(cancel=False), event)] = None
+        self.items[item := _Item(scope, event, scope._leave(cancel=False))] = None
         if not self._ordered:
-            self._runner.do(partial(self._news.follow, item))
+            self._runner.do(self._news.follow, item)
 
 
 class _News:
@@ -175,22 +175,20 @@ class _News:
         self.finished: deque[_Item] = deque()
         self.expect()
 
-    def expect(self) -> Ticket:
-        """A ticket that settles at the next news."""
-        ticket = self._ticket = Ticket(self._runner, self._runner.root, _NEXT_RESULT)
-        return ticket
+    def expect(self) -> Node:
+        """A node that settles at the next news."""
+        node = self._next = pending(Join("next result", INTERNAL, ()), self._runner.root)
+        return node
 
     def announce(self) -> None:
-        self._runner.complete(self._ticket)
+        self._runner.complete(self._next)
 
     def follow(self, item: _Item) -> None:
-        if (
-            ticket := next((each for each in (item.left, item.event) if each and not is_settled(each)), None)
-        ) is None:
+        if (node := item.waits_for()) is None:
             self.finished.append(item)
             self.announce()
-        elif not self._runner.stopped:
-            self._runner.tables.waiters.add(Waiter(ticket, partial(self.follow, item)))
+        else:
+            self._runner.tables.waiters.add(Waiter(node, partial(self.follow, item)))
 
 
 class Stream:
@@ -239,8 +237,8 @@ class Stream:
         self._runner.check_may_wait()
         try:
             self._window.pull(self._plain)
-            while ticket := self._window.awaited():
-                self._runner.block(ticket, None, None if isinstance(ticket, Event) else self._window.pending)
+            while node := self._window.awaited():
+                self._runner.block(node, None, self._window.pending)
             return self._next(StopIteration)
         except BaseException:
             self.close()
@@ -255,8 +253,8 @@ class Stream:
             self._plain = self._async = None
         elif self._plain is not None:
             window.pull(self._plain)
-        while ticket := window.awaited():
-            await settled(ticket, checked=False)
+        while node := window.awaited():
+            await settled(self._runner, node, checked=False)
         try:
             return self._next(StopAsyncIteration)
         except BaseException:
@@ -300,7 +298,7 @@ class Stream:
             self._bar.update()
         return result
 
-    def _finish(self, dropped: list[tuple[ItemScope, Event]]) -> None:
+    def _finish(self, dropped: list[tuple[ItemScope, Join]]) -> None:
         for scope, join in dropped:
             self._runner.block(join, None)
             scope._report_unseen(join, None)

@@ -18,8 +18,9 @@ import numpy as np
 
 from taskgraph.backends.protocol import Adapter, Report
 from taskgraph.backends.stages import Job, Stages
-from taskgraph.engine.batches import Batch, Block, Dispatch, HostCopy, Move, Operation, Paint, bounds, tag_of
+from taskgraph.engine.batches import BESIDE, KERNEL, PAINT, Batch, Block, HostCopy, Operation, bounds
 from taskgraph.graph.launches import Shader
+from taskgraph.graph.nodes import Compute
 from taskgraph.host.arrays import Array
 from taskgraph.host.strided import gather, scatter
 from taskgraph.plan.profile import Profile
@@ -75,11 +76,10 @@ class SimulatedDevice:
         self,
         profile: Profile,
         agenda: Agenda,
-        kernel_time: Callable[[int], float],
+        kernel_time: Callable[[Compute], float],
         kernels: Mapping[str, StandIn] | None = None,
         limit: int | None = None,
     ) -> None:
-        """`kernel_time` gives the seconds of a node, by its id."""
         alignments = {f"min-{space}-buffer-offset-alignment": 4 for space in ("storage", "uniform")}
         self.adapter = Adapter(
             profile.name, "discrete", "simulated", frozenset(), defaultdict(lambda: UNLIMITED, alignments)
@@ -167,10 +167,10 @@ class SimulatedDevice:
                 stages.unfilled[express].popleft()
                 job.filling = self._plan_copies(job.batch.fills, partial(self._filled, job))
         while job := stages.take_to_submit():
-            job.operations = [each for each in job.batch.operations if tag_of(each) not in job.skipped]
+            job.operations = [each for each in job.batch.operations if each[1] not in job.skipped]
             latency = self.profile.submit_time / 2 * bool(job.operations)
             job.submitted, job.started = agenda.time, max(agenda.time + latency, self._free_at)
-            job.ended = self._free_at = job.started + self._duration(job.operations)
+            job.ended = self._free_at = job.started + self._duration(job)
             self._last_heard = agenda.at(job.ended + latency, self._ended, self._last_heard)
 
     def _plan_copies(self, copies: list[HostCopy], happen: Callable[[], None]) -> tuple[float, float]:
@@ -217,25 +217,20 @@ class SimulatedDevice:
 
     def _apply(self, operation: Operation) -> None:
         """Looking up a destroyed block raises."""
-        if isinstance(operation, tuple):
+        if operation[0] == KERNEL:
             self._run(operation)
-            return
-        target, part = (
-            self._memory[operation.target],
-            slice(operation.start, operation.start + operation.nbytes),
-        )
-        source = self._memory[operation.source] if isinstance(operation, Move) else None
-        if self._kernels is None:
-            return
-        if isinstance(operation, Paint):
-            target[part] = np.frombuffer(
-                operation.pattern * (operation.nbytes // len(operation.pattern)), np.uint8
-            )
-        elif source is not None:
-            target[part] = source[operation.source_start :][: operation.nbytes]
+        elif operation[0] == PAINT:
+            _, _, target, start, nbytes, pattern = operation
+            if (memory := self._memory[target]) is not None:
+                memory[start : start + nbytes] = np.frombuffer(pattern * (nbytes // len(pattern)), np.uint8)
+        else:
+            _, _, source, source_start, target, start, nbytes = operation
+            read, written = self._memory[source], self._memory[target]
+            if written is not None:
+                written[start : start + nbytes] = read[source_start:][:nbytes]
 
-    def _run(self, dispatch: Dispatch) -> None:
-        _, launch, spans, _, values = dispatch
+    def _run(self, dispatch: Operation) -> None:
+        _, _, launch, spans, _, values = dispatch
         memories = [self._memory[bounds(span)[0]] for span in spans]
         if self._kernels is not None:
             given = {binding.name: value for binding, value in zip(launch.values, values, strict=True)}
@@ -245,19 +240,20 @@ class SimulatedDevice:
                 given[binding.name] = memory[start:stop].view(binding.dtype)
             self._kernels[launch.shader.name](**given)
 
-    def _duration(self, operations: list[Operation]) -> float:
+    def _duration(self, job: _Job) -> float:
         profile, total = self.profile, 0.0
+        nodes: dict[int, Any] = {node.id: node for _, _, part in job.batch.parts for node in part}
         beside = {"upload": 0.0, "download": 0.0}  # the two directions of the bus work at once
-        for operation in operations:
-            if isinstance(operation, tuple):
-                seconds = max(self._kernel_time(operation[0]) / profile.speed, profile.dispatch_time)
-            elif isinstance(operation, Paint) or operation.source.use == operation.target.use:
-                seconds = profile.dispatch_time + operation.nbytes / profile.device_copy_rate
+        for code, tag, *rest in job.operations:
+            if code == KERNEL:
+                seconds = max(self._kernel_time(nodes[tag]) / profile.speed, profile.dispatch_time)
+            elif code == PAINT or rest[0].use == rest[2].use:
+                seconds = profile.dispatch_time + rest[2 if code == PAINT else 4] / profile.device_copy_rate
             else:
-                use = "upload" if operation.source.use == "upload" else "download"
+                use = "upload" if rest[0].use == "upload" else "download"
                 rate = profile.upload_rate if use == "upload" else profile.download_rate
-                seconds = profile.dispatch_time + operation.nbytes / rate
-                if operation.beside:
+                seconds = profile.dispatch_time + rest[4] / rate
+                if code == BESIDE:
                     beside[use] += seconds
                     continue
             total += max(seconds, *beside.values())

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from taskgraph.backends.limits import PARAMETER_BYTES, Limits
 from taskgraph.backends.protocol import Backend
-from taskgraph.engine.protocol import Message, Refused
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Input, Output, Storage
 from taskgraph.graph.launches import Launch, Shader
@@ -23,9 +22,14 @@ class Checks:
         limits: Sequence[Limits],
         memory_limit: int | None,
         backends: Sequence[Backend],
-        send: Callable[[Message], None],
+        refused: Callable[[str, frozenset[int]], None],
     ) -> None:
-        self.limits, self._memory_limit, self._backends, self._send = limits, memory_limit, backends, send
+        self.limits, self._memory_limit, self._backends, self._refused = (
+            limits,
+            memory_limit,
+            backends,
+            refused,
+        )
         self._refusals: dict[str, dict[int, UsageError]] = {}
         self.small_need = min(
             (memory_limit or UNLIMITED) - RESERVE, *(each.largest_binding for each in limits)
@@ -47,12 +51,8 @@ class Checks:
             raise UsageError(PLACEHOLDER_OUTSIDE_GRAPH)
         if type(node) is Compute:
             self._compute(node)
-        if (
-            type(node) is not Free
-            and self._memory_limit is not None
-            and self._need(node) > self._memory_limit - RESERVE
-        ):
-            raise too_large(node, self._memory_limit)
+        if (limit := self._memory_limit) and type(node) is not Free and self._need(node) > limit - RESERVE:
+            raise too_large(node, limit)
 
     def _need(self, node: Node) -> int:
         sizes = [s.padded for s in {access.storage for access in node.accesses} if not s.adopted]
@@ -95,7 +95,7 @@ class Checks:
             except UsageError as error:
                 refusals[device] = error.with_traceback(None)
         if refusals:
-            self._send(Refused(shader.key, frozenset(refusals)))
+            self._refused(shader.key, frozenset(refusals))
         self._refusals[shader.key] = refusals
         return refusals
 

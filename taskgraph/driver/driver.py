@@ -5,6 +5,7 @@ leave it half way through anything. Each device's executor has threads of its ow
 """
 
 import atexit
+import contextvars
 import dataclasses
 import logging
 import math
@@ -20,18 +21,18 @@ from typing import Any
 
 from taskgraph.backends.mailbox import Doorbell, new_doorbell, new_mailbox
 from taskgraph.driver.loops import running_loop
-from taskgraph.driver.mail import Do, Joining, Waiter
+from taskgraph.driver.payloads import Function, pending
 from taskgraph.driver.runner import Runner
-from taskgraph.driver.steps import Steps
-from taskgraph.driver.tables import Calling, Compiling
-from taskgraph.driver.tickets import Ticket
+from taskgraph.driver.steps import Steps, current_step
+from taskgraph.driver.transfers import call_transfer_function
+from taskgraph.driver.waiters import Waiter
 from taskgraph.driver.waits import borrows
 from taskgraph.driver.workers import Workers, copy_threads, cores
-from taskgraph.engine import protocol as p
-from taskgraph.engine.explain import obstacles
+from taskgraph.engine.batches import Block
 from taskgraph.errors import UsageError
-from taskgraph.graph.nodes import Join
+from taskgraph.graph.nodes import Compute, Join, Node
 from taskgraph.graph.origin import INTERNAL
+from taskgraph.host.arrays import Array
 from taskgraph.plan.profile import DISCRETE, INTEGRATED, SOFTWARE
 
 logger = logging.getLogger("taskgraph")
@@ -54,16 +55,16 @@ class Driver(Runner):
         """It closes once `user` is dropped."""
         profiles = [dataclasses.replace(_PROFILES[b.adapter.kind], waves=b.waves) for b in backends]
         self.spin = 0.0 if cores() < 4 + len(backends) or any(each.software for each in profiles) else _SPIN
-        mailbox = new_mailbox()
+        self.mailbox = mailbox = new_mailbox()
         self._devices, self._drained = backends, threading.Event()
         self._thread = threading.Thread(target=self._drive, name="taskgraph driver", daemon=True)
-        self._steps, self._compilers = Steps(self.post, self.send), Workers("compile", 4)
+        self._steps, self._compilers = Steps(self.returned), Workers("compile", 4)
         try:
             self._steps.workers.start()
             self._compilers.start()
             for backend in backends:
                 backend.start(mailbox, copy_threads(), self.spin)
-            super().__init__(backends, profiles, limit, spill, mailbox)
+            super().__init__(backends, profiles, limit, spill)
             weakref.finalize(user, self.begin_close).atexit = False
             _running.add(self)
             self._thread.start()
@@ -79,55 +80,56 @@ class Driver(Runner):
         return time.perf_counter()
 
     def block(
-        self, ticket: Ticket, timeout: float | None, stands_for: Callable[[], Sequence[Ticket]] | None = None
+        self, node: Node, timeout: float | None, stands_for: Callable[[], list[Node]] | None = None
     ) -> bool:
-        if ticket._state or self.stopped:
+        if node.outcome or self.stopped:
             return True
         if self.is_needed_here():
             raise UsageError(
                 "a finalizer cannot wait for the scheduler here: it runs inside the scheduler's own work"
             )
         doorbell, deadline = new_doorbell(), math.inf if timeout is None else time.monotonic() + timeout
-        waiter = Waiter(ticket, doorbell, None, borrows())
+        waiter = Waiter(node, doorbell, None, borrows())
         try:
             self.mailbox.put(waiter)
-            rung = doorbell.wait(
-                _LONGEST_BLOCK if timeout is None else max(min(timeout, _LONGEST_BLOCK), 0),
-                self.spin,
-                self.mailbox,
-            )
-            while not (ticket._state or self.stopped):
+            first = _LONGEST_BLOCK if timeout is None else max(min(timeout, _LONGEST_BLOCK), 0)
+            rung = doorbell.wait(first, self.spin, self.mailbox)
+            while not (node.outcome or self.stopped):
                 if (left := deadline - time.monotonic()) <= 0:
                     return False
-                if not rung and self._steps.any_on_thread(threading.get_ident()) and running_loop():
-                    self._check_loop_is_free(stands_for() if stands_for else [ticket])
+                if not rung and (steps := self._steps_here()) and running_loop():
+                    self._check_loop_is_free(steps, stands_for() if stands_for else [node])
                 rung = doorbell.wait(min(left, _LONGEST_BLOCK), 0.0)
             return True
         finally:
-            if not ticket._state:
-                self.mailbox.put(Do(partial(self.tables.waiters.remove, waiter)))
+            if not node.outcome:
+                self.mailbox.put(partial(self.tables.waiters.remove, waiter))
 
     def may_block(self) -> bool:
-        return not (
-            threading.current_thread().name.startswith("taskgraph")
-            or sys.is_finalizing()
-            or self.is_needed_here()
-        )
+        is_ours = threading.current_thread().name.startswith("taskgraph")
+        return not (is_ours or sys.is_finalizing() or self.is_needed_here())
 
-    def start(self, job: Calling | Compiling | Ticket) -> None:
-        if isinstance(job, Calling):
-            self._steps.start(job, self.backends)
-        elif isinstance(job, Compiling):
-            self._compilers.submit(partial(self._compile, job))
+    def call(self, function: Function, data: Block | Array | None) -> None:
+        function.running = True
+        variables = contextvars.Context() if function.variables is None else function.variables.copy()
+        variables.run(current_step.set, function)
+        if function.variables is None:
+            self._steps.workers.submit(partial(variables.run, call_transfer_function, self, function, data))
         else:
-            self._steps.interrupt(job)
+            self._steps.start(function, variables)
+
+    def interrupt(self, node: Node) -> None:
+        self._steps.interrupt(node)
+
+    def compile(self, node: Compute, device: int) -> None:
+        self._compilers.submit(partial(self._compile, node, device))
 
     def begin_close(self, cancel: bool = False) -> None:
         """Does not wait, so a finalizer may call it."""
         self.unusable = self.unusable or "this scheduler is closed"
         if cancel:
-            self.post(Joining(Ticket(self, self.root, Join(None, INTERNAL, (), cancels=True))))
-        self.send(p.Setting("closing", True))
+            self.do(self.engine.cancel, pending(Join(None, INTERNAL, ()), self.root))
+        self.do(self.engine.close)
 
     def wait_closed(self, timeout: float = math.inf) -> None:
         if self.is_needed_here():
@@ -136,25 +138,26 @@ class Driver(Runner):
         while (
             self._thread.is_alive() and time.monotonic() < deadline and not self._drained.wait(_LONGEST_BLOCK)
         ):
-            if self._steps.any_on_thread(threading.get_ident()):
+            if self._steps_here():
                 self.begin_close(cancel=True)
-        if self._drained.is_set() and not self.engine.held_bytes:
+        if self._drained.is_set() and not self._holds_memory():
             self._thread.join()
 
     def is_needed_here(self) -> bool:
-        """Whether the engine cannot go on while this thread waits. A finalizer can run on any thread."""
+        """A finalizer can run on any thread."""
         name = threading.current_thread().name
         return name in _ENGINE_THREADS or self.lock._is_owned()  # type: ignore[attr-defined]
 
-    def _check_loop_is_free(self, tickets: Sequence[Ticket]) -> None:
-        thread = threading.get_ident()
-        with self.lock:
-            found = [obstacles(self.engine.flow, getattr(ticket, "_id", 0)) for ticket in tickets]
-            stuck = [
-                any(self._steps.needs_thread(self.tables.tickets.get(s.first), thread) for s in each)
-                for each in found
-            ]
-        if stuck and all(stuck):
+    def _holds_memory(self) -> bool:
+        return any(device.ledger.held for device in self.engine.devices)
+
+    def _steps_here(self) -> set[Node]:
+        """The async steps that this thread's loop has yet to finish, unless all have been dropped."""
+        steps = self._steps.on_thread(threading.get_ident())
+        return set() if all(step.outcome for step in steps) else steps
+
+    def _check_loop_is_free(self, steps: set[Node], nodes: list[Node]) -> None:
+        if nodes and all(steps.intersection(self.obstacles(node)) for node in nodes):
             raise UsageError(
                 "this wait blocks the event loop that an async host step needs: use await, not "
                 "result(), wait_sync() or a plain with"
@@ -164,7 +167,7 @@ class Driver(Runner):
         try:
             self._serve()
             self._stop()
-            while self.engine.held_bytes:  # views that transfer functions have kept outlive the scheduler
+            while self._holds_memory():  # views that transfer functions have kept outlive the scheduler
                 self._drained.set()
                 self.mailbox.wait(math.inf, 0.0)
                 self._wake_everyone()
@@ -195,24 +198,22 @@ class Driver(Runner):
             else:
                 if not reminder:
                     self.tables.host.trim()
-                self.send(p.Quiet(long=not reminder))
+                self.do(self.engine.quiet, not reminder)
                 self.mailbox.wait(0.0, 0.0)
                 quiet_after = quiet_after if reminder else math.inf
             doorbells = self.pump()
         for doorbell in doorbells:
             doorbell.ring()
 
-    def _compile(self, job: Compiling) -> None:
-        started, error = time.perf_counter(), None
+    def _compile(self, node: Compute, device: int) -> None:
+        started, error = self.now(), None
         try:
-            self.backends[job.device].compile(job.shader)
+            self.backends[device].compile(node.launch.shader)
         except Exception as raised:
             error = raised
         if (recording := self.tables.recording) is not None:
-            self.do(
-                partial(recording.compiled, job.id, job.device, job.shader.name, started, time.perf_counter())
-            )
-        self.send(p.Compiled(job.device, job.shader.key, error))
+            self.do(recording.compiled, node, device, started, self.now())
+        self.do(self.engine.compiled, device, node.launch.key, error)
 
     def _stop_threads(self) -> None:
         for device in self._devices:
@@ -237,15 +238,12 @@ class Driver(Runner):
         for mail in self.mailbox.take():
             if isinstance(mail, Waiter):
                 waiters.add(mail)
-            elif isinstance(mail, Do) and self.engine.closed:
+            elif isinstance(mail, partial) and self.engine.closed:
                 with self.lock:
-                    mail.function()
-        for ticket in list(waiters.waiting):
-            waiters.settled(ticket)
+                    mail()
+        waiters.settled(list(waiters.waiting))
         for doorbell in waiters.wake():
             doorbell.ring()
-        self.tables.released += self.tables.tickets.values()
-        self.tables.tickets.clear()
 
 
 _ENGINE_THREADS = {f"taskgraph {name}" for name in ("driver", "executor", "copy", "compile")}

@@ -1,11 +1,9 @@
 """Estimates a plan's run, by running it on simulated devices."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from taskgraph.driver.runs import declare_run
 from taskgraph.driver.simulation import Simulation
-from taskgraph.driver.tickets import Ticket
 from taskgraph.driver.tracing import Tracing
 from taskgraph.driver.waits import block_on, outcome
 from taskgraph.errors import UsageError
@@ -31,17 +29,17 @@ def estimate(
     inputs = dict.fromkeys(plan.schedule.template.inputs, BLANK)
 
     def run() -> None:
-        ticket = declare_run(
-            simulation, simulation.root, plan, inputs, {}, (), (None, INTERNAL), Ticket, itertools.count()
-        )
-        block_on(ticket)
-        outcome(ticket)
+        end, result = declare_run(simulation, simulation.root, plan, inputs, {}, (), (None, INTERNAL))
+        block_on(simulation, end)
+        outcome(simulation, end, result)
 
     run()  # as in a measurement, the first run only warms up
     spilled, began = simulation.stats().spilled_bytes, simulation.now()
     with Tracing(simulation, per_kernel=False, simulated=True) as timeline:
         # Binding the run takes the caller about half of the host's time for each transfer.
-        simulation.agenda.time += len(plan.as_planned.for_inputs(inputs).on_host) * profiles[0].node_time / 2
+        simulation.agenda.time += (
+            len(plan.as_planned.for_inputs(inputs).with_payloads) * profiles[0].node_time / 2
+        )
         run()
     stats = simulation.stats()
     return Estimate(

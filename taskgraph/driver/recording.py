@@ -4,16 +4,15 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from taskgraph.backends.protocol import Report
-from taskgraph.driver.tickets import Ticket
-from taskgraph.engine.batches import Batch, Move, tag_of
-from taskgraph.engine.protocol import Declare, Note
+from taskgraph.engine.batches import BESIDE, MOVE, Batch
+from taskgraph.engine.protocol import Note
 from taskgraph.graph.buffers import Storage
 from taskgraph.graph.history import History
-from taskgraph.graph.nodes import Compute, Free, Join, Node, Run, Send, Signal, Step
+from taskgraph.graph.nodes import Compute, Free, Node, Run, Send, Step
 from taskgraph.graph.origin import place
 from taskgraph.plan.compiler import LiveBuffer
 from taskgraph.trace.records import MemorySample, Span, Timing
@@ -48,11 +47,11 @@ class Recording:
     def __init__(self, trace: Trace, clock: Callable[[], float], simulated: bool = False) -> None:
         self.trace = trace
         self._clock, self._zero, self._simulated = clock, clock(), simulated
-        self.queued: dict[Ticket | None, float] = {}
-        """When each was declared, as noted by the declaring thread."""
-        self.unsettled = 0
+        self.queued: dict[Node | None, float] = {}
+        """When each was declared, as its thread noted. None is for those that come as one mail."""
+        self._unsettled = 0
         self.is_over = False
-        self.on_settled: Callable[[], object] | None = None
+        self._on_settled: Callable[[], object] | None = None
         self._ids, self._submissions = itertools.count(), itertools.count(1)
         self._entries: dict[int, _Entry] = {}
         self._unlinked: deque[_Entry] = deque()
@@ -69,29 +68,21 @@ class Recording:
     def begin(self, device: int, held: int, resident: Iterable[Storage]) -> None:
         self._changes += [(0.0, device, held, storage, True, None) for storage in (None, *resident)]
 
-    def declared(self, declared: Declare, tickets: Mapping[int, Ticket]) -> None:
-        now = self._clock()
-        last = self.queued.get(tickets.get(declared.first + len(declared.nodes) - 1), now)
-        for id, node in enumerate(declared.nodes, declared.first):
-            if not isinstance(node, Run | Join | Signal):
-                ticket = tickets.get(id)
-                after = [each for each in declared.after.get(id, ()) if isinstance(each, int)]
-                after += [each._id for each in ticket._after] if ticket else []
-                queued = self.queued.pop(ticket, last) if ticket else last
-                self._entries[id] = _Entry(next(self._ids), node, queued - self._zero, after)
-                self._unlinked.append(self._entries[id])
-                self.unsettled += 1
-
-    def settled(self, ids: range, error: str | None) -> None:
+    def settled(self, nodes: Iterable[Node]) -> None:
         now = self._now()
-        for entry in map(self._entries.get, ids):
-            if entry is not None and entry.settled is None:
-                entry.settled, entry.error = now, error
-                self.unsettled -= 1
-                if error is None:  # a failed node's batch may yet end
+        for node in nodes:
+            if (entry := self._entries.get(node.id)) is not None and entry.settled is None:
+                entry.settled, self._unsettled = now, self._unsettled - 1
+                if node.outcome is True:  # a failed node's batch may yet end
                     self._add_node(entry, now)
-        if not self.unsettled and self.on_settled is not None:
-            self.on_settled()
+                else:
+                    entry.error = str(node.outcome.error(node))
+        if not self._unsettled and self._on_settled is not None:
+            self._on_settled()
+
+    def when_settled(self, function: Callable[[], object]) -> None:
+        self._on_settled = function
+        self.settled(())
 
     def note(self, what: Note, details: Sequence[Any]) -> None:
         now = self._now()
@@ -104,10 +95,12 @@ class Recording:
                 self._entries[tag] = _Entry(
                     next(self._ids), (what, storage), now, [], device=device, settled=now
                 )
-        elif (entry := self._entries.get(details[0])) is None:
+        elif what == "declared":
+            self._declared(details[0])
+        elif (entry := self._entries.get(details[0].id)) is None:
             return
         elif what == "follows":
-            entry.after += details[1]
+            entry.after += [earlier.id for earlier in details[1]]
         elif what == "short" and entry.short_since is None:
             entry.short_since = now
         elif what == "fed" and entry.short_since is not None:
@@ -124,13 +117,13 @@ class Recording:
         self._changes.append((self._now(), batch.device, held, None, True, None))
         self._add_memory(everything=False)
 
-    def compiled(self, id: int, device: int, name: str, started: float, ended: float) -> None:
-        if id in self._entries:
+    def compiled(self, node: Compute, device: int, started: float, ended: float) -> None:
+        if not self.is_over and (entry := self._entries.get(node.id)) is not None:
             times = started - self._zero, ended - self._zero
-            self._span(f"compile {name}", "compile", *times, device, serves=(self._entries[id].id,))
+            self._span(f"compile {node.launch.shader.name}", "compile", *times, device, serves=(entry.id,))
 
-    def called(self, id: int, started: float, ended: float) -> None:
-        if (entry := self._entries.get(id)) is None or isinstance(node := entry.node, tuple):
+    def called(self, node: Node, started: float, ended: float) -> None:
+        if self.is_over or (entry := self._entries.get(node.id)) is None:
             return
         times = started - self._zero, ended - self._zero
         if isinstance(node, Step):
@@ -149,14 +142,23 @@ class Recording:
         self._add_memory(everything=True)
         self.trace.spans.sort(key=lambda span: (span.started, span.id))
 
+    def _declared(self, nodes: list[Node]) -> None:
+        together = self.queued.get(None) or self._clock()
+        for node in nodes if type(nodes[0]) is not Run else ():
+            queued, after = self.queued.pop(node, together) - self._zero, [each.id for each in node.after]
+            self._entries[node.id] = _Entry(next(self._ids), node, queued, after)
+            self._unlinked.append(self._entries[node.id])
+            self._unsettled += 1
+
     def _now(self) -> float:
         return self._clock() - self._zero
 
     def _add_batch(self, report: Report) -> None:
         batch, zero = report.batch, self._zero
         device, operations, copies = batch.device, batch.operations, (batch.fills, batch.drains)
-        tags = map(tag_of, operations)
-        entries = [self._entries[tag] for tag in dict.fromkeys(tags) if tag in self._entries]
+        entries = [
+            self._entries[tag] for tag in {each[1]: None for each in operations} if tag in self._entries
+        ]
         if not entries:
             return
         submitted, started, ended = report.submitted - zero, report.started - zero, report.ended - zero
@@ -165,7 +167,7 @@ class Recording:
             entry.timing = "watched" if not report.stamped else "device" if exact else "submission"
             entry.submitted, entry.started = min(entry.submitted, submitted), min(entry.started, started)
             entry.ended, entry.device = max(entry.ended, ended), device
-        moves = [operation for operation in operations if isinstance(operation, Move)]
+        moves = [operation for operation in operations if operation[0] in (MOVE, BESIDE)]
         span = Span(
             next(self._ids),
             f"submission {next(self._submissions)}",
@@ -174,9 +176,9 @@ class Recording:
             "estimated" if self._simulated else "device" if report.stamped else "watched",
             device,
             serves=tuple(entry.id for entry in entries),
-            uploaded=sum(move.nbytes for move in moves if move.source.use == "upload"),
-            downloaded=sum(move.nbytes for move in moves if move.target.use == "download"),
-            overlapped=sum(move.nbytes for move in moves if move.beside),
+            uploaded=sum(nbytes for _, _, source, *_, nbytes in moves if source.use == "upload"),
+            downloaded=sum(nbytes for *_, target, _, nbytes in moves if target.use == "download"),
+            overlapped=sum(nbytes for code, *_, nbytes in moves if code == BESIDE),
         )
         self.trace.spans.append(span)
         sides = (

@@ -1,100 +1,85 @@
 """An engine with devices to run on, real or simulated. Scopes and events talk only to this."""
 
-import dataclasses
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from taskgraph.backends.limits import Limits
-from taskgraph.backends.mailbox import Mailbox, new_mailbox
+from taskgraph.backends.mailbox import Mailbox
 from taskgraph.backends.protocol import Backend, Report
 from taskgraph.driver.checks import Checks
 from taskgraph.driver.intake import Intake
-from taskgraph.driver.mail import Do
+from taskgraph.driver.payloads import Function
 from taskgraph.driver.steps import current_step, log_late
-from taskgraph.driver.tables import Calling, Compiling, Tables
-from taskgraph.driver.tickets import ScopeState, Ticket
-from taskgraph.engine import protocol as p
+from taskgraph.driver.tables import HostWork, Tables
 from taskgraph.engine.core import Engine
-from taskgraph.engine.explain import obstacles, state
+from taskgraph.engine.explain import explain, obstacles
 from taskgraph.engine.failures import Failure
+from taskgraph.engine.segments import Scope
 from taskgraph.engine.tuning import tune
 from taskgraph.errors import UsageError
+from taskgraph.graph.nodes import Node
 from taskgraph.plan.compiler import LiveBuffer
 from taskgraph.plan.profile import Profile
-from taskgraph.trace.stats import Memory, Stats
+from taskgraph.trace.stats import Memory, Stats, total
 
 
-class Runner(ABC):
+class Runner(HostWork):
+    mailbox: Mailbox
     spin = 0.0
     """The seconds for which a thread that waits stays awake."""
 
     def __init__(
-        self,
-        backends: Sequence[Backend],
-        profiles: Sequence[Profile],
-        limit: int | None,
-        spill: bool,
-        mailbox: Mailbox | None = None,
+        self, backends: Sequence[Backend], profiles: Sequence[Profile], limit: int | None, spill: bool
     ) -> None:
         self.backends, self.memory_limit, self.spill = backends, limit, spill
         self.adapters = [backend.adapter for backend in backends]
-        self.mailbox: Mailbox = mailbox or new_mailbox()
         self.put: Callable[[Any], None] = self.mailbox.put
-        """Safe from any thread, and from finalizers. It is all that a verb shares with other threads."""
-        self.root = ScopeState(family=object())
+        """Safe from any thread, and from finalizers."""
+        self.root = Scope(family=object())
         self.scopes = {self.root: None}
-        self.checks = Checks([Limits(adapter) for adapter in self.adapters], limit, backends, self.send)
-        self.tables = Tables(backends, self.checks)
+        limits = [Limits(adapter) for adapter in self.adapters]
+        self.tables = Tables(backends, limits, self)
         tunings = [
-            tune(profile, limit, backend.overhead, limits.value_alignment)
-            for profile, backend, limits in zip(profiles, backends, self.checks.limits, strict=True)
+            tune(profile, limit, backend.overhead, each.value_alignment)
+            for profile, backend, each in zip(profiles, backends, limits, strict=True)
         ]
-        self.engine = Engine(self.root, tunings, spill, self.outside())
+        self.engine = Engine(self.root, tunings, spill, self.tables)
+        self.checks = Checks(limits, limit, backends, partial(self.do, self.engine.refused))
         self.intake = Intake(self.engine, self.tables)
         self.lock = threading.RLock()
         """Held while the engine runs."""
         self.tracing: Callable[[], object] = lambda: None
         """Gives the block that is being traced."""
         self.unusable: str | None = None
-        self.stopped = False
-        """No more nodes will settle."""
+        self.stopped = self._borrowers_wait = False
+        """Once it has stopped, no more nodes will settle."""
         self.awaiting = 0
-        """Roughly, the tasks that wait for a ticket."""
-        self._borrowers_wait = False
-
-    def outside(self) -> p.Outside:
-        return self.tables
+        """Roughly, the tasks that wait for a node."""
 
     @abstractmethod
     def block(
-        self, ticket: Ticket, timeout: float | None, stands_for: Callable[[], Sequence[Ticket]] | None = None
+        self, node: Node, timeout: float | None, stands_for: Callable[[], list[Node]] | None = None
     ) -> bool:
         """Wait until it has settled, or the runner has stopped. Returns False on a timeout."""
 
     @abstractmethod
-    def may_block(self) -> bool:
-        """Whether a finalizer on this thread may wait for the engine."""
-
-    @abstractmethod
     def now(self) -> float: ...
 
-    @abstractmethod
-    def start(self, job: Calling | Compiling | Ticket) -> None: ...
+    def may_block(self) -> bool:
+        """Whether a finalizer on this thread may wait for the engine."""
+        return True
 
-    def send(self, message: p.Message) -> None:
-        """To the engine, from any thread."""
-        self.do(partial(self.intake.tell, message))
+    def is_needed_here(self) -> bool:
+        """Whether the engine cannot go on while this thread waits."""
+        return False
 
-    def do(self, function: Callable[[], object]) -> None:
-        self.post(Do(function))
-
-    def post(self, mail: object) -> None:
-        """As `put`, for what should not wait."""
+    def do(self, function: Callable[..., object], *arguments: object) -> None:
+        """From any thread: call it on the driver's, soon, and after all that was sent before."""
         if not self.stopped or self.engine.closed:
-            self.mailbox.put(mail)
+            self.mailbox.put(partial(function, *arguments))
             self.mailbox.ring()
 
     def pump(self) -> list[Any]:
@@ -110,68 +95,61 @@ class Runner(ABC):
                 self._hear(report)
             for backend in self.backends:
                 while id := backend.changed():
-                    engine.tell(p.Changed(id))
+                    engine.changed(id)
             if self._borrowers_wait != bool(tables.waiters.borrowers):
                 self._borrowers_wait = not self._borrowers_wait
-                engine.tell(p.Setting("borrower_waits", self._borrowers_wait))
+                engine.borrower_waits(self._borrowers_wait)
             engine.advance()
-        if tables.jobs:
-            jobs, tables.jobs = tables.jobs, []
-            for job in jobs:
-                if isinstance(job, Failure):
-                    log_late(job)
-                else:
-                    self.start(job)
+        jobs, tables.jobs = tables.jobs, []
+        for job in jobs:
+            job()
         doorbells = tables.waiters.wake()
         tables.release()
         return doorbells
 
-    def _hear(self, report: Report) -> None:
-        batch = report.batch
-        if report.lost:
-            error = self.backends[batch.device].lost
-            assert error is not None
-            self.engine.tell(p.Lost(batch.device, error))
-        if self.tables.recording is not None and batch.traced:
-            self.tables.recording.completed(report, self.engine.devices[batch.device].ledger.held)
-        self.engine.tell(p.Completed(batch.device, batch.express, report.ended - report.started, report.lost))
+    def returned(
+        self,
+        function: Function,
+        value: Any,
+        error: BaseException | Failure | None,
+        started: float,
+        kept: bool = False,
+    ) -> None:
+        """From the thread that has called it."""
+        function.running, node = False, function.node
+        failure = error if isinstance(error, Failure | None) else Failure.of(node, error)
+        if failure is not None and node.outcome:  # the driver may have stopped since, and would never hear
+            log_late(failure, node)
+            failure = None
+        if (recording := self.tables.recording) is not None:
+            self.do(recording.called, node, started, self.now())
+        self.do(self.intake.ended, node, function.result, value, failure, kept)
 
-    def complete(self, ticket: Ticket) -> None:
-        """On the driver's thread: settle a ticket that stands for no node."""
-        ticket._state = True
-        self.tables.waiters.settled(ticket)
-
-    def is_needed_here(self) -> bool:
-        return False
-
-    def has_pending(self, scope: ScopeState) -> bool:
-        found = self.engine.flow.scopes.get(scope)
-        return bool(found and found.own)
+    def complete(self, node: Node) -> None:
+        """On the driver's thread: settle a node that the engine was never told of."""
+        node.outcome = True
+        self.tables.waiters.settled([node])
 
     def check_may_wait(self) -> None:
         step = current_step.get()
-        if step is not None and step._runner is self and getattr(step._payload, "running", False):
+        if step is not None and step.running and step.node.owner.family is self.root.family:
             raise UsageError(
-                f"{step._node} waits for its own scheduler, which could wait for it in turn: "
+                f"{step.node} waits for its own scheduler, which could wait for it in turn: "
                 "pass the event to host() as an argument instead"
             )
 
     def see(self, failure: Failure) -> None:
         if not failure.seen:
-            self.put(failure)
+            self.mailbox.put(partial(self.engine.seen, failure))
             failure.seen = True
 
-    def explain(self, ticket: Ticket) -> str:
-        """The rest of a sentence that begins with "It"."""
+    def obstacles(self, node: Node) -> list[Node]:
         with self.lock:
-            id = getattr(ticket, "_id", 0)
-            found = obstacles(self.engine.flow, id)
-            if not found or found[0].first <= id < found[0].stop:
-                return state(found[0]) if found else "waits for its turn"
-            reasons = [
-                f"{each.node(min(each.next, each.stop - 1))}, which {state(each)}" for each in found[:5]
-            ]
-        return "waits for " + "; ".join(reasons + [f"and {len(found) - 5} more"] * (len(found) > 5))
+            return obstacles(self.root, list(self.engine.steps), node)
+
+    def explain(self, node: Node) -> str:
+        with self.lock:
+            return explain(node, self.obstacles(node))
 
     def stats(self) -> Stats:
         with self.lock:
@@ -193,25 +171,24 @@ class Runner(ABC):
                 )
                 for device, backend in zip(self.engine.devices, self.backends, strict=True)
             ]
-            peak = self.tables.peak_bytes + sum(backend.overhead for backend in self.backends)
-        counters = [field.name for field in dataclasses.fields(Stats) if field.type in (int, float)]
-        totals = {name: sum(getattr(stats, name) for stats in each) for name in counters}
-        names, executor = ", ".join(stats.device for stats in each), max(stats.executor for stats in each)
-        return Stats(
-            **totals | {"peak_device_bytes": peak}, device=names, devices=tuple(each), executor=executor
-        )
+            return total(each, self.tables.peak_bytes + sum(backend.overhead for backend in self.backends))
 
     def memory(self) -> Memory:
         with self.lock:
             contents = self.engine.contents
-            storages = [storage for scope in list(self.scopes) for storage in list(scope.storages)]
-            storages += [
-                *contents.backups,
-                *(each for device in self.engine.devices for each in device.resident),
-            ]
+            tables: list[Any] = [*(scope.storages for scope in list(self.scopes)), contents.backups]
+            tables += [device.resident for device in contents.devices]
             live = [
                 LiveBuffer.of(storage, tuple(device.index for device in contents.holders(storage)))
-                for storage in dict.fromkeys(storages)
+                for storage in {storage: None for table in tables for storage in list(table)}
                 if not (storage.owner.closed or self.stopped)
             ]
         return Memory(sorted(live, key=lambda buffer: -buffer.nbytes))
+
+    def _hear(self, report: Report) -> None:
+        batch = report.batch
+        if report.lost and (error := self.backends[batch.device].lost):
+            self.engine.lost(batch.device, error)
+        if self.tables.recording is not None and batch.traced:
+            self.tables.recording.completed(report, self.engine.devices[batch.device].ledger.held)
+        self.engine.completed(batch.device, batch.express, report.ended - report.started, report.lost)

@@ -1,36 +1,32 @@
 """Declares one run of a plan."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
-from taskgraph.driver.loops import running_loop
-from taskgraph.driver.mail import Running
+from taskgraph.driver.payloads import Function, lower_download, lower_host, lower_upload, pending
 from taskgraph.driver.runner import Runner
-from taskgraph.driver.tickets import Function, ScopeState, Ticket, lower_download, lower_host, lower_upload
+from taskgraph.engine.segments import Scope
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Buffer, Storage, access_of
-from taskgraph.graph.nodes import Compute, Download, Host, Node, Run, Upload
+from taskgraph.graph.nodes import Compute, Download, Host, Node, ResultOf, Run, Upload
 from taskgraph.graph.origin import Origin
 from taskgraph.plan.compiled import Compiled
 from taskgraph.plan.instance import Instance
 from taskgraph.plan.program import Program
 from taskgraph.units import RESERVE
 
-T = TypeVar("T", bound=Ticket)
-
 
 def declare_run(
     runner: Runner,
-    scope: ScopeState,
+    scope: Scope,
     plan: Compiled,
     inputs: Mapping[str, Any],
     outputs: Mapping[str, Any],
-    after: Sequence[Ticket],
+    after: Sequence[Node],
     label: tuple[str | None, Origin],
-    new_ticket: Callable[..., T],
-    count: Iterator[int],
-) -> T:
-    """`count` is advanced for each ticket, as its scope counts them."""
+) -> tuple[Run, dict[str, Any]]:
+    """Returns the node that ends it, and its result."""
     signature, limit, devices = plan.signature, runner.memory_limit, len(runner.adapters)
     signature.check_names(inputs, outputs)
     if devices == 1 and not runner.spill:
@@ -43,54 +39,69 @@ def declare_run(
     instance = Instance(program, inputs, outputs, scope, plan.homes)
     _check(runner, program, instance, as_written, [*inputs.items(), *outputs.items()])
 
-    nodes: list[Node] = list(map(instance.nodes.__getitem__, program.order))
-    rereads = (
-        limit and plan.schedule.peak.nbytes > limit - RESERVE and not (as_written or signature.writes_sources)
-    )
-    own = set(instance.own) if rereads else ()
-    tickets, payloads, sources, borrowed, results = {}, [], [], [], {}
-    for position in program.on_host:
-        node, payload, result = nodes[position], None, None
+    spills = limit and plan.schedule.peak.nbytes > limit - RESERVE
+    reread = set(instance.own) if spills and not (as_written or signature.writes_sources) else ()
+    nodes: list[Any] = instance.nodes
+    results: dict[int, Any] = {}
+    payloads, sources = {}, []
+    for position in program.with_payloads:
+        node = nodes[index := program.order[position]]
         if type(node) is Upload:
-            send, payload = lower_upload(
-                (node.given_name, node.origin, node.accesses, node.shape, node.dtype, node.source)
-            )
-            nodes[position] = send
-            if send.region is not None:
-                sources.append((send.region, payload))
-                send.lasting = node.accesses[0].storage in own
-                borrowed += [send.region] * send.lasting
+            node, payload, results[position] = lower_upload(node.parts(node.source))
+            if node.region is not None:
+                sources.append((node, node.region, payload))
+                node.lasting = node.accesses[0].storage in reread
         elif type(node) is Download:
-            parts = node.given_name, node.origin, node.accesses, node.shape, node.dtype, node.target
             answer = node.target if node.answer is None else node.answer
-            nodes[position], payload, result = lower_download(parts, answer, node.counted)
-        elif type(node) is Host:
-            nodes[position], payload = lower_host(node, running_loop())
-        payloads.append(payload)
-        results[position] = payload if type(payload) is Function else result
-        if type(payload) is Function or position in program.needed:
-            tickets[position] = Ticket(runner, scope, nodes[position], (), payload, result)
-    for position in sorted(program.needed) if program.needed else ():
-        ticket = tickets.setdefault(position, Ticket(runner, scope, nodes[position]))
-        ticket._after = [tickets[each] for each in program.after.get(position, ()) if each in tickets]
-
-    named: dict[str, Any] = {}
-    for name, position in program.outputs.items():
-        named[name] = outputs[name] if type(outputs.get(name)) is Buffer else results[position]
-        if type(named[name]) is Function:
-            named[name].outputs = named, name
-    nodes.append(end := Run(*label, (), borrowed))
-    last = new_ticket(runner, scope, end, after, payloads, named)
-    targets = instance.targets
-    dying = {
-        position: [targets[each][0] for each in storages] for position, storages in program.dying.items()
+            node, payload, results[position] = lower_download(node.parts(node.target), answer, node.counted)
+        elif type(node) is Compute:
+            payload = results[program.after[position][0]]
+        elif type(node) is not Host:  # a transfer that was given a buffer is a copy
+            continue
+        else:
+            given = program.after.get(position, ())[: sum(type(each) is ResultOf for each in node.arguments)]
+            earlier = [nodes[program.order[each]] for each in given]
+            node, payload, results[position] = lower_host(node, earlier, list(map(results.get, given)))
+        nodes[index], payloads[node] = node, payload
+    named = {
+        name: outputs[name] if type(outputs.get(name)) is Buffer else results[position]
+        for name, position in program.outputs.items()
     }
-    for _ in range(len(tickets) + 1):
-        next(count)
-    runner.put(Running(last, nodes, program.after, dying, tickets))
-    for region, array in sources:
+    end = pending(Run(*label, (), [region for node, region, _ in sources if node.lasting]), scope, after)
+    payloads[end] = [each for each in payloads.values() if type(each) is not Function]  # to be read again
+    runner.put(partial(runner.intake.run, _in_order(program, instance, end), end, payloads))
+    for _, region, array in sources:
         region.sample = region.form.sample(array)
-    return last
+    return end, named
+
+
+def _in_order(program: Program, instance: Instance, end: Run) -> Iterator[Node | Storage]:
+    """The run's nodes, with each of its own storages after its last use."""
+    owner, outside, repeats, with_edges = end.owner, end.after, program.repeats, program.with_edges
+    nodes: dict[int, Node] = {}
+    like: Any
+    for position, like in enumerate(map(instance.nodes.__getitem__, program.order)):
+        node = like
+        if position in repeats:
+            node = Compute(
+                like.given_name,
+                like.origin,
+                like.accesses,
+                like.launch,
+                like.values,
+                like.grid,
+                like.workgroups,
+            )
+        node.owner, node.after, node.outcome = owner, outside, False
+        if position in with_edges:
+            nodes[position], node.after = (
+                node,
+                (*map(nodes.__getitem__, program.after.get(position, ())), *outside),
+            )
+        yield node
+        if position in program.dying:
+            yield from [instance.targets[storage][0] for storage in program.dying[position]]
+    yield end
 
 
 def _check(

@@ -1,22 +1,23 @@
 """The same engine on simulated devices, in virtual time and on one thread."""
 
-import contextvars
 import random
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
+from taskgraph.backends.mailbox import new_mailbox
 from taskgraph.backends.simulated import Agenda, SimulatedDevice, StandIn
-from taskgraph.driver.mail import Ended, Waiter
+from taskgraph.driver.payloads import Function
 from taskgraph.driver.runner import Runner
-from taskgraph.driver.steps import bind_arguments, call_transfer_function, failure_of
-from taskgraph.driver.tables import Calling, Compiling
-from taskgraph.driver.tickets import Ticket
+from taskgraph.driver.steps import bind_arguments
+from taskgraph.driver.transfers import call_transfer_function
+from taskgraph.driver.waiters import Waiter
 from taskgraph.driver.waits import borrows
-from taskgraph.engine import protocol as p
+from taskgraph.engine.batches import Block
 from taskgraph.errors import TaskGraphError
-from taskgraph.graph.nodes import Compute, Host, Upload
+from taskgraph.graph.nodes import Compute, Host, Node, Upload
+from taskgraph.host.arrays import Array
 from taskgraph.plan.profile import Profile
 
 
@@ -32,27 +33,24 @@ class Simulation(Runner):
         kernels: Mapping[str, StandIn] | None = None,
         chance: random.Random | None = None,
     ) -> None:
-        self.agenda = Agenda(chance)
+        self.agenda, self._moves_data = Agenda(chance), kernels is not None
         self.devices = [
-            SimulatedDevice(each, self.agenda, self._time_of, kernels, memory_limit) for each in profiles
+            SimulatedDevice(each, self.agenda, kernel_time, kernels, memory_limit) for each in profiles
         ]
+        self.mailbox = new_mailbox()
         super().__init__(self.devices, profiles, memory_limit, spill)
-        self._kernel_time, self._moves_data = kernel_time, kernels is not None
 
     def now(self) -> float:
         return self.agenda.time
 
-    def may_block(self) -> bool:
-        return True
-
     def block(
-        self, ticket: Ticket, timeout: float | None, stands_for: Callable[[], Sequence[Ticket]] | None = None
+        self, node: Node, timeout: float | None, stands_for: Callable[[], list[Node]] | None = None
     ) -> bool:
-        self.put(Waiter(ticket, int, None, borrows()))
-        while not (self.stopped or ticket._state):
+        self.mailbox.put(Waiter(node, int, None, borrows()))
+        while not (self.stopped or node.outcome):
             if not self.step():
                 if timeout is None:
-                    raise TaskGraphError(f"{ticket._node} would never end. It {self.explain(ticket)}")
+                    raise TaskGraphError(f"{node} would never end. It {self.explain(node)}")
                 return False
         return True
 
@@ -67,33 +65,30 @@ class Simulation(Runner):
             agenda.step()
         elif self.tables.reminder:
             agenda.time += self.tables.reminder
-            self.send(p.Quiet(long=False))
+            self.do(self.engine.quiet, False)
         else:
             return False
         return True
 
-    def start(self, job: Calling | Compiling | Ticket) -> None:
-        if isinstance(job, Compiling):
-            self.agenda.at(self.now(), partial(self.send, p.Compiled(job.device, job.shader.key, None)))
-        elif isinstance(job, Calling):
-            self.agenda.at(self.now(), partial(contextvars.Context().run, self._call, job))
+    def compile(self, node: Compute, device: int) -> None:
+        self.agenda.at(self.now(), partial(self.do, self.engine.compiled, device, node.launch.key, None))
 
-    def _time_of(self, id: int) -> float:
-        node = self.engine.flow.unfinished[id].node(id)
-        assert isinstance(node, Compute)
-        return self._kernel_time(node)
+    def call(self, function: Function, data: Block | Array | None) -> None:
+        self.agenda.at(self.now(), partial(self._call, function, data))
 
-    def _call(self, job: Calling) -> None:
-        ticket = job.ticket
-        node, result, failure = ticket._payload.node, None, None
-        if self._moves_data and not isinstance(node, Host):
-            call_transfer_function(job, self.backends, self.post, self.send)
+    def interrupt(self, node: Node) -> None:
+        """No step is async here."""
+
+    def _call(self, function: Function, data: Block | Array | None) -> None:
+        given, result, error = function.given, None, None
+        if self._moves_data and not isinstance(given, Host):
+            call_transfer_function(self, function, data)
             return
-        if self._moves_data and not ticket._state:
+        if self._moves_data and not function.node.outcome:
             try:
-                result = bind_arguments(ticket)()
+                result = bind_arguments(function)()
             except Exception as raised:
-                failure = failure_of(ticket, raised)
-        elif isinstance(node, Upload) and job.block is None:
-            result = np.broadcast_to(np.zeros((), node.dtype), node.shape)
-        self.post(Ended(ticket, result, failure, False, self.now(), self.now()))
+                error = raised
+        elif isinstance(given, Upload) and data is None:
+            result = np.broadcast_to(np.zeros((), given.dtype), given.shape)
+        self.returned(function, result, error, self.now())

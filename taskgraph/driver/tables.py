@@ -1,58 +1,47 @@
-"""Does what the engine asks for, and keeps the tables that turn its ids back into objects."""
+"""Does what the engine asks for, and keeps the tables that lead from its records to the user's objects."""
 
 import dataclasses
 import weakref
-from collections.abc import Sequence
-from itertools import repeat
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
 
+from taskgraph.backends.limits import Limits
 from taskgraph.backends.protocol import Backend
-from taskgraph.driver.checks import Checks
 from taskgraph.driver.host_memory import HostMemory
+from taskgraph.driver.payloads import Function
 from taskgraph.driver.recording import Recording
-from taskgraph.driver.tickets import ScopeState, Ticket
 from taskgraph.driver.waiters import Waiters
 from taskgraph.engine.batches import Batch, Block
-from taskgraph.engine.failures import Failure
 from taskgraph.engine.protocol import Note
-from taskgraph.errors import Cancelled, UsageError
-from taskgraph.graph.buffers import Owner, Storage
-from taskgraph.graph.launches import Shader
-from taskgraph.graph.nodes import Compute, Grid, Join, Node
+from taskgraph.errors import UsageError
+from taskgraph.graph.buffers import Storage
+from taskgraph.graph.nodes import Compute, Grid, Node
 from taskgraph.host.arrays import Array
 from taskgraph.host.forms import Region
 
 
-@dataclasses.dataclass(slots=True)
-class Calling:
-    """A function to call: on staging, on an array, or as a host step."""
+class HostWork(Protocol):
+    """What starts the work that is not the device's."""
 
-    ticket: Ticket
-    block: Block | None
-    at: int
-    array: Array | None
-
-
-@dataclasses.dataclass(slots=True)
-class Compiling:
-    device: int
-    shader: Shader
-    id: int
+    def call(self, function: Function, data: Block | Array | None) -> None: ...
+    def interrupt(self, node: Node) -> None: ...
+    def compile(self, node: Compute, device: int) -> None: ...
 
 
 class Tables:
-    def __init__(self, backends: Sequence[Backend], checks: Checks) -> None:
-        self._backends, self._checks = backends, checks
-        self.tickets: dict[int, Ticket] = {}
+    def __init__(self, backends: Sequence[Backend], limits: Sequence[Limits], work: HostWork) -> None:
+        self._backends, self._limits, self._work = backends, limits, work
+        self.payloads: dict[Node, Any] = {}
+        """Of the unfinished nodes. The thread that declares one adds it."""
         self.adopted: weakref.WeakKeyDictionary[Storage, Any] = weakref.WeakKeyDictionary()
         self.host = HostMemory()
+        self.host_memory = self.host.take
         self.waiters = Waiters()
         self.recording: Recording | None = None
-        self.jobs: list[Calling | Compiling | Ticket | Failure] = []
-        """For after the engine's turn. A ticket is a step to interrupt, and a failure is to be logged."""
-        self.released: list[object] = []
-        """The user's objects, to be dropped only then too, since their finalizers can do anything."""
-        self._finished: list[Ticket] = []
+        self.jobs: list[Callable[[], object]] = []
+        """For after the engine's turn, as is dropping the user's objects: a finalizer can do anything."""
+        self._finished: list[Node] = []
         self.reminder: float | None = None
         self._held: dict[Block, None] = {}
         self._held_bytes = self.peak_bytes = 0
@@ -72,9 +61,6 @@ class Tables:
         self._held_bytes -= 0 if self._held.pop(block, True) else block.size
         self._backends[block.device].destroy(block)
 
-    def host_memory(self, nbytes: int) -> Region | None:
-        return self.host.take(nbytes)
-
     def submit(self, batch: Batch) -> None:
         self._backends[batch.device].submit(batch)
 
@@ -84,62 +70,39 @@ class Tables:
     def resume(self, device: int, skipped: list[int]) -> None:
         self._backends[device].resume(skipped)
 
-    def compile(self, device: int, shader: Shader, id: int) -> None:
-        self.jobs.append(Compiling(device, shader, id))
+    def compile(self, node: Compute, device: int) -> None:
+        self.jobs.append(partial(self._work.compile, node, device))
 
-    def call(self, id: int, data: Block | Region | None, at: int) -> None:
-        array = self.host.give_away(data) if isinstance(data, Region) else None
-        self.jobs.append(Calling(self.tickets[id], data if isinstance(data, Block) else None, at, array))
+    def call(self, node: Node, data: Block | Region | None) -> None:
+        given = self.host.give_away(data) if isinstance(data, Region) else data
+        self.jobs.append(partial(self._work.call, self.payloads[node], given))
 
-    def interrupt(self, id: int) -> None:
-        self.jobs.append(self.tickets[id])
+    def interrupt(self, node: Node) -> None:
+        self.jobs.append(partial(self._work.interrupt, node))
 
-    def grid(self, id: int, device: int) -> Grid | Exception:
-        ticket = self.tickets[id]
-        x, y, z = ticket._after[0]._result.tolist()
-        assert isinstance(ticket._node, Compute)
+    def grid(self, node: Compute, device: int) -> Grid | Exception:
+        x, y, z = self.payloads[node].tolist()
         try:
-            self._checks.limits[device].check_compute(
-                dataclasses.replace(ticket._node, grid=(x, y, z), workgroups=x * y * z)
+            self._limits[device].check_compute(
+                dataclasses.replace(node, grid=(x, y, z), workgroups=x * y * z)
             )
         except UsageError as error:
             return error
         return x, y, z
 
-    def lend(self, id: int, block: Block) -> None:
-        self.tickets[id]._result = self._backends[block.device].buffer(block)
+    def lend(self, node: Node, block: Block) -> None:
+        self.payloads[node].value = self._backends[block.device].buffer(block)
 
-    def failed(self, id: int, node: Node, owner: Owner, failure: Failure) -> None:
-        assert isinstance(owner, ScopeState)
-        owner.has_failed = True
-        if failure.kind is not Cancelled and not failure.seen:
-            owner.failures.setdefault(failure, node)
+    def failed(self, node: Node) -> None:
         if self.recording is not None:
-            self.recording.settled(range(id, id + 1), str(failure.error(node)))
-        if (ticket := self.tickets.get(id)) is not None:
-            self.released.append(ticket._result)
-            ticket._result, ticket._state = None, failure
-            ticket._owner.settled += 1
-            self.waiters.settled(ticket)
+            self.recording.settled([node])
+        self.waiters.settled([node])
 
-    def finished(self, start: int, stop: int) -> None:
+    def finished(self, nodes: list[Node]) -> None:
         if self.recording is not None:
-            self.recording.settled(range(start, stop), None)
-        # A graph's run has tickets for only a few of its nodes.
-        if not (tickets := list(filter(None, map(self.tickets.pop, range(start, stop), repeat(None))))):
-            return
-        self._finished += tickets
-        owner, succeeded = tickets[0]._owner, len(tickets)
-        if type(tickets[0]._node) is Join:
-            tickets[0]._result, succeeded = list(owner.failures.items()), 0
-        for ticket in tickets:
-            if ticket._state:
-                succeeded -= 1
-            else:
-                ticket._state = True
-        owner.settled += succeeded
-        for ticket in filter(self.waiters.waiting.__contains__, tickets):
-            self.waiters.settled(ticket)
+            self.recording.settled(nodes)
+        self.waiters.settled(nodes)
+        self._finished += nodes
 
     def remind(self, seconds: float) -> None:
         self.reminder = seconds
@@ -150,6 +113,8 @@ class Tables:
 
     def release(self) -> None:
         self.host.collect()
-        finished, self._finished, self.released = self._finished, [], []
-        for ticket in finished:
-            ticket._payload, ticket._after = None, ()
+        finished, self._finished, payloads = self._finished, [], self.payloads
+        for node in finished:
+            node.after = ()  # or the last event of a chain would keep all of it
+            if node in payloads:
+                del payloads[node]

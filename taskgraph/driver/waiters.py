@@ -1,37 +1,48 @@
-"""Who waits for which ticket. Only the driver's thread touches this."""
+"""Who waits for which node. Only the driver's thread touches this."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from taskgraph.driver.loops import Loop
-from taskgraph.driver.mail import Waiter
-from taskgraph.driver.tickets import Ticket
+from taskgraph.graph.nodes import Node
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    node: Node
+    wake: Any
+    """A doorbell, or a function to call: on `loop` if there is one, and else on the driver's thread."""
+    loop: Loop | None = None
+    borrows: bool = False
+    """It has a buffer on loan, which it cannot return meanwhile."""
 
 
 class Waiters:
     def __init__(self) -> None:
-        self.waiting: dict[Ticket, dict[Waiter, None]] = {}
+        self.waiting: dict[Node, dict[Waiter, None]] = {}
         self.borrowers = 0
         self._due: list[Waiter] = []
 
     def add(self, waiter: Waiter) -> None:
-        if waiter.ticket._state:
+        if waiter.node.outcome:
             self._due.append(waiter)
         else:
-            self.waiting.setdefault(waiter.ticket, {})[waiter] = None
+            self.waiting.setdefault(waiter.node, {})[waiter] = None
             self.borrowers += waiter.borrows
 
     def remove(self, waiter: Waiter) -> None:
-        if (waiters := self.waiting.get(waiter.ticket, {})).pop(waiter, True) is None:
+        if (waiters := self.waiting.get(waiter.node, {})).pop(waiter, True) is None:
             self.borrowers -= waiter.borrows
             if not waiters:
-                del self.waiting[waiter.ticket]
+                del self.waiting[waiter.node]
 
-    def settled(self, ticket: Ticket) -> None:
-        for waiter in self.waiting.pop(ticket, ()):
-            self.borrowers -= waiter.borrows
-            self._due.append(waiter)
+    def settled(self, nodes: Iterable[Node]) -> None:
+        for node in filter(self.waiting.__contains__, nodes) if self.waiting else ():
+            for waiter in self.waiting.pop(node):
+                self.borrowers -= waiter.borrows
+                self._due.append(waiter)
 
     def wake(self) -> list[Any]:
         """Returns the doorbells to ring."""

@@ -1,4 +1,4 @@
-"""Waiting for a ticket, from plain code or from async code, and reading its outcome."""
+"""Waiting for a node, from plain code or from async code, and reading its outcome."""
 
 import asyncio
 import contextvars
@@ -13,12 +13,11 @@ import anyio
 import anyio.lowlevel
 
 from taskgraph.driver.loops import Loop, running_loop
-from taskgraph.driver.mail import Do, Waiter
+from taskgraph.driver.payloads import value_of
 from taskgraph.driver.runner import Runner
-from taskgraph.driver.tickets import Ticket
-from taskgraph.engine.protocol import Withdrawn
+from taskgraph.driver.waiters import Waiter
 from taskgraph.errors import Cancelled, TaskGraphError, UsageError, WaitTimeoutError
-from taskgraph.graph.nodes import Join, Signal
+from taskgraph.graph.nodes import Join, Node, Run, Signal
 
 loans: contextvars.ContextVar[tuple[list[None], ...]] = contextvars.ContextVar("taskgraph loans", default=())
 """A list for each loan that this thread or task has taken, which is emptied when it ends."""
@@ -28,89 +27,68 @@ def borrows() -> bool:
     return any(loans.get())
 
 
-def is_settled(ticket: Ticket) -> bool:
-    return bool(ticket._state)
-
-
-def block_on(ticket: Ticket, timeout: float | None = None) -> None:
-    runner: Runner = ticket._runner
+def block_on(runner: Runner, node: Node, timeout: float | None = None) -> None:
     if timeout is not None and not isinstance(timeout, numbers.Real):
         raise UsageError(f"timeout= is a number of seconds, not {timeout!r}")
-    if ticket._state:
+    if node.outcome:
         return
-    if type(ticket._node) is not Signal:
+    if type(node) is not Signal:
         runner.check_may_wait()
-    if not runner.block(ticket, timeout):
-        raise WaitTimeoutError(f"{ticket._node} is not done after {timeout} s. It {runner.explain(ticket)}")
+    if not runner.block(node, timeout):
+        raise WaitTimeoutError(f"{node} is not done after {timeout} s. It {runner.explain(node)}")
 
 
 @types.coroutine
-def settled(ticket: Ticket, checked: bool = True) -> Generator[Any, None, None]:
-    runner: Runner = ticket._runner
-    if ticket._state or runner.stopped:
+def settled(runner: Runner, node: Node, checked: bool = True) -> Generator[Any, None, None]:
+    if node.outcome or runner.stopped:
         yield from anyio.lowlevel.checkpoint().__await__()
         return
-    if checked and type(ticket._node) is not Signal:
+    if checked and type(node) is not Signal:
         runner.check_may_wait()
     is_alone, runner.awaiting = not runner.awaiting, runner.awaiting + 1
+    loop, waiter = asyncio._get_running_loop(), None
+    woken: Any = None
     try:
         if is_alone and runner.spin:
             # Waking a loop from another thread takes longer than small work does. So once the other tasks
             # have had a turn, and none of them waits too, the loop is held for a moment.
-            yield from (
-                asyncio.sleep(0) if asyncio._get_running_loop() else anyio.lowlevel.checkpoint()
-            ).__await__()
-            if runner.awaiting == 1 and runner.block(ticket, 2 * runner.spin):
+            yield from (asyncio.sleep(0) if loop else anyio.lowlevel.checkpoint()).__await__()
+            if runner.awaiting == 1 and runner.block(node, 2 * runner.spin):
                 return
-        yield from _woken(ticket, runner)
-    finally:
-        runner.awaiting -= 1
-
-
-def _woken(ticket: Ticket, runner: Runner) -> Generator[Any, None, None]:
-    woken: Any
-    if (loop := asyncio._get_running_loop()) is not None:
-        woken = loop.create_future()  # a fraction of the cost of anyio's event
-        waiter = Waiter(ticket, partial(_resolve, woken), Loop(loop, threading.get_ident()), borrows())
-    else:
-        event = anyio.Event()
-        woken, waiter = event.wait(), Waiter(ticket, event.set, running_loop(), borrows())
-    try:
+        if loop is not None:
+            woken = loop.create_future()  # a fraction of the cost of anyio's event
+            waiter = Waiter(node, partial(_resolve, woken), Loop(loop, threading.get_ident()), borrows())
+        else:
+            woken = anyio.Event()
+            waiter = Waiter(node, woken.set, running_loop(), borrows())
         runner.mailbox.put(waiter)
         runner.mailbox.ring()
         if not runner.stopped:
-            yield from woken.__await__()
-    except BaseException:
-        runner.mailbox.put(Do(partial(runner.tables.waiters.remove, waiter)))
-        raise
+            yield from (woken if loop else woken.wait()).__await__()
     finally:
-        if loop is None:
-            woken.close()
+        runner.awaiting -= 1
+        if waiter is not None and not node.outcome:
+            runner.mailbox.put(partial(runner.tables.waiters.remove, waiter))
 
 
-def outcome(ticket: Ticket) -> Any:
-    state = ticket._state
-    if state is True:
-        return None if type(ticket._node) is Join else ticket._result
+def outcome(runner: Runner, node: Node, result: Any) -> Any:
+    if (state := node.outcome) is True:
+        if type(node) is Run:
+            result.update({name: value_of(value) for name, value in result.items()})
+        return value_of(result)
     if state is False:
-        raise Cancelled(f"{ticket._node} was dropped: {ticket._runner.unusable}")
-    ticket._runner.see(state)
-    raise state.error(ticket._node)
+        raise Cancelled(f"{node} was dropped: {runner.unusable}")
+    runner.see(state)
+    raise state.error(node)
 
 
-def unseen(join: Ticket) -> list[TaskGraphError]:
+def unseen(runner: Runner, join: Join) -> list[TaskGraphError]:
     """The failures that a wait has found, which count as seen from now on."""
-    failures = [pair for pair in join._result or () if not pair[0].seen]
+    failures = [pair for pair in join.failures if not pair[0].seen]
     errors = [failure.error(node) for failure, node in failures]
     for failure, _ in failures:
-        join._runner.see(failure)
+        runner.see(failure)
     return errors
-
-
-def withdraw(join: Ticket) -> None:
-    if not join._state:
-        runner: Runner = join._runner
-        runner.do(lambda: runner.intake.tell(Withdrawn(getattr(join, "_id", 0))))
 
 
 def _resolve(future: "asyncio.Future[None]") -> None:

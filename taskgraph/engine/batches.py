@@ -3,12 +3,10 @@
 Each operation and host copy has a tag. That is the id of its node, or is negative for the engine's own work.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from taskgraph.graph.launches import Launch
-from taskgraph.graph.nodes import Grid
+from taskgraph.graph.nodes import Node
 from taskgraph.host.forms import Region
 
 Use = Literal["buffer", "upload", "download"]
@@ -33,42 +31,25 @@ class Block:
 
 Span = Block | tuple[Block, int, int]
 """What a kernel binds: a whole block, or a block with the start and the end of some of its bytes."""
-Dispatch = tuple[int, Launch, tuple[Span, ...], Grid, Sequence[Any]]
-"""A tag, a launch, its buffers, its workgroups and its values."""
 
 
 def bounds(span: Span) -> tuple[Block, int, int]:
     return (span, 0, span.size) if isinstance(span, Block) else span
 
 
-@dataclass(slots=True)
-class Move:
-    tag: int
-    source: Block
-    source_start: int
-    target: Block
-    start: int
-    nbytes: int
-    beside: bool = False
-    """Let it run beside the kernel that comes next."""
+KERNEL, MOVE, BESIDE, PAINT = range(4)
+Operation = tuple[Any, ...]
+"""A code, a tag, and:
 
-
-@dataclass(slots=True)
-class Paint:
-    tag: int
-    target: Block
-    start: int
-    nbytes: int
-    pattern: bytes
-
-
-Operation = Dispatch | Move | Paint
+- `KERNEL`: a launch, the spans of its buffers, its grid and its values.
+- `MOVE`: a source and an offset in it, a target and an offset in that, and a length.
+- `BESIDE`: as for a move, which may run beside the kernel that comes next.
+- `PAINT`: a target, an offset, a length, and the bytes to repeat.
+"""
 HostCopy = tuple[int, Block, int, Region, int, int]
 """A tag, staging and an offset in it, a host array and an offset in its packed bytes, and a length."""
-
-
-def tag_of(operation: Operation) -> int:
-    return operation[0] if isinstance(operation, tuple) else operation.tag
+Part = tuple[int, Any, list[Node]]
+"""A running number, a batch, and the nodes of one segment that finish with it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -88,6 +69,7 @@ class Batch:
     is_empty: bool = False
     finished: bool = False
     lost: bool = False
+    parts: list[Part] = field(default_factory=list)
     staging: list[Block] = field(default_factory=list)
     fills: list[HostCopy] = field(default_factory=list)
     checks: list[tuple[int, Region]] = field(default_factory=list)

@@ -1,9 +1,10 @@
-"""The engine: `tell` it what happened, then let it `advance`. It asks `Outside` for all that it needs."""
+"""The engine. Its public methods are all that it is told; after some of those, let it `advance`.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+It asks `Outside` for all that it needs.
+"""
 
-from taskgraph.engine import protocol as p
+from collections.abc import Iterable, Sequence
+
 from taskgraph.engine.batches import Block
 from taskgraph.engine.devices import Device
 from taskgraph.engine.failures import Failure
@@ -16,18 +17,19 @@ from taskgraph.engine.memory.contents import Contents
 from taskgraph.engine.memory.residency import Residency
 from taskgraph.engine.operations import Operations
 from taskgraph.engine.placing import Placing
+from taskgraph.engine.protocol import Outside, Tracing
 from taskgraph.engine.recall import Verdict, recall
 from taskgraph.engine.segments import Scope, Segment
 from taskgraph.engine.states import CALLING
 from taskgraph.engine.tuning import Tuning
 from taskgraph.engine.turns import Turns
 from taskgraph.errors import Cancelled, UsageError
-from taskgraph.graph.buffers import Owner
-from taskgraph.graph.nodes import Fetch, Free, Join, Run, Send, Signal, Step
+from taskgraph.graph.buffers import Storage
+from taskgraph.graph.nodes import Fetch, Free, Join, Node, Run, Send, Signal, Step, WithArray
+from taskgraph.host.forms import Region
 from taskgraph.plan.costs import Costs
 
 _PATIENCE = 0.25  # seconds for other scopes to give back memory, before a node that cannot spill fails
-_SHORT_BATCH = 2e-4
 _CHANGED = (
     "the source array was changed before its copy had finished. It is borrowed until "
     "the event completes: wait for that, use a new array, or pass copy=True"
@@ -35,56 +37,137 @@ _CHANGED = (
 
 
 class Engine:
-    def __init__(self, root: Owner, tunings: Sequence[Tuning], spill: bool, outside: p.Outside) -> None:
-        self._outside = outside
-        self.costs = costs = Costs([tuning.profile for tuning in tunings])
-        self.devices = devices = [
-            Device(index, tuning, outside, costs.rates[index]) for index, tuning in enumerate(tunings)
-        ]
-        self.flow = flow = Flow(root, outside)
-        self.hazards = hazards = Hazards(flow)
-        self.contents = contents = Contents(devices, outside)
-        self.admission = admission = Admission(
-            [each.ledger for each in devices], flow.root, tunings[0].look_ahead
-        )
-        self.residency = residency = Residency(devices, contents, hazards, admission, spill)
-        self._placing = placing = Placing(devices, contents, hazards, costs) if len(devices) > 1 else None
-        self._operations = operations = Operations(devices, contents, residency, placing, costs, outside)
-        self._issuer = issuer = Issuer(
-            devices, flow, hazards, admission, contents, operations, placing, costs
-        )
-        self._turns = turns = Turns(admission, residency, issuer)
-        self._forming = Forming(devices, flow, hazards, admission, contents, issuer, turns, outside)
+    def __init__(self, root: Scope, tunings: Sequence[Tuning], spill: bool, outside: Outside) -> None:
+        self._root, self._outside = root, outside
+        costs = Costs([tuning.profile for tuning in tunings])
+        self.devices = devices = [Device(index, each, outside, costs) for index, each in enumerate(tunings)]
+        self.flow, self.contents = Flow(outside), Contents(devices, outside)
+        self.hazards = Hazards(self.flow)
+        self.admission = Admission([each.ledger for each in devices], root, tunings[0].look_ahead)
+        self._residency = Residency(self.contents, self.hazards, self.admission, spill, outside)
+        self._placing = Placing(self.contents, self.hazards, costs) if len(devices) > 1 else None
+        self._operations = Operations(self._residency, self._placing, costs, outside)
+        issuer = Issuer(self.flow, self._residency, self._operations)
+        self._turns = Turns(self._residency, issuer)
+        self._forming = Forming(issuer, self._turns, outside)
+        self.steps: dict[Segment, None] = {}
+        """Those of the host steps that are running."""
         self._steps_running = 0
-        self._kept: dict[int, Block] = {}
+        self._kept: dict[Node, Block] = {}
         """Staging that transfer functions have kept a view of."""
         self._closing = self.closed = False
-        self._handlers: dict[type, Callable[[Any], object]] = {
-            p.Declare: self._declare,
-            p.Abandon: self._abandon,
-            p.Completed: self._completed,
-            p.Changed: self._changed,
-            p.Lost: self._lost,
-            p.Compiled: self._compiled,
-            p.Returned: self._returned,
-            p.ViewDropped: self._view_dropped,
-            p.Seen: lambda message: flow.seen(message.failure, message.id),
-            p.Withdrawn: self._withdrawn,
-            p.Refused: lambda message: placing and placing.unable.update({message.key: message.devices}),
-            p.Setting: self._set,
-            p.Quiet: self._quiet,
-        }
 
-    @property
-    def held_bytes(self) -> int:
-        return sum(device.ledger.held for device in self.devices)
+    def declare(self, items: Iterable[Node | Storage], run: Run | None = None) -> None:
+        """Nodes in program order, and storages whose last handle has gone. `run` ends a graph's nodes."""
+        if run is not None:
+            run.segment = run.segment or Segment(run.owner, 0, self._forming.tracing)
+        if not self.closed:
+            self._forming.declare(items, run.segment if run else None)
 
-    def has_failed(self, id: int) -> bool:
-        return id in self.flow.unfinished[id].failures
+    def cancel(self, join: Join) -> None:
+        """Drop what its scope has not submitted. It waits only for the transfer functions under way."""
+        join.after = self._cancel(join.owner, "its scope was cancelled or left with an error")
+        self.declare([join])
 
-    def tell(self, message: p.Message) -> None:
-        if not self.closed or type(message) is p.ViewDropped:
-            self._handlers[type(message)](message)
+    def withdraw(self, join: Join) -> None:
+        """Nothing waits for it any more."""
+        self.flow.withdraw(join)
+
+    def completed(self, index: int, express: bool, seconds: float, lost: bool = False) -> None:
+        """The oldest batch of a device's line has ended, and its staging is drained."""
+        parts, parked = (device := self.devices[index]).finish(express, seconds, lost)
+        for _, _, nodes in parts:
+            if type(node := nodes[0]) is Fetch and node.region is None:
+                self._downloaded(node, node.segment, device)
+            else:
+                self.flow.finish(nodes)
+        for segment in parked:
+            self._wake(segment)
+
+    def compiled(self, index: int, key: str, error: Exception | None) -> None:
+        device, failure = self.devices[index], None
+        if error is None:
+            device.compiled.add(key)
+        for node in device.compiling.pop(key):
+            if error is not None:
+                failure = failure or Failure.of(node, error)
+                self.flow.fail(node, failure.inherited_by(node))
+            self._wake(node.segment)
+
+    def returned(self, node: WithArray, failure: Failure | None, region: Region | None, kept: bool) -> None:
+        """A function has ended, and may have `kept` its view of staging, or the user has completed an event.
+
+        `region` is the result if it is an array, or what an upload's function filled in place of staging.
+        """
+        segment: Segment = node.segment
+        if isinstance(node, Signal):
+            segment.move("unblock")
+        elif isinstance(node, Step):
+            del self.steps[segment]
+            self._count_step(segment, -1)
+        else:
+            self._operations.functions_running -= 1
+        if failure is not None and not segment.failures:
+            failure.culprit, segment.failures[node] = (
+                node.id,
+                failure,
+            )  # an event may be set before it has an id
+        if segment.failures and not node.outcome:
+            self.flow.settle_failed(node)
+        if kept and segment.staging is not None:
+            self._kept[node], segment.staging = segment.staging, None
+        if isinstance(node, Send):
+            self.contents.pinned.discard(node.accesses[0].storage)
+            segment.region, segment.returned = region, True
+            self._wake(segment)
+            return
+        if region is not None and not segment.failures:
+            node.region = region
+            self._forming.order_on_result(node, region)
+        if isinstance(node, Fetch) and not segment.failures:
+            self.devices[segment.device or 0].bytes_transferred += node.accesses[0].nbytes
+        self._end_function(segment)
+
+    def view_dropped(self, node: Node) -> None:
+        """The view that its function kept is gone. Only this may be told once the engine has closed."""
+        device = self.devices[(block := self._kept.pop(node)).device]
+        (device.ledger.destroy if self.closed else device.staging.give_back)(block)
+
+    def changed(self, id: int) -> None:
+        """An upload's source no longer matches its sample. Its batch waits until that node is skipped."""
+        self._recall(lambda node, *_: Failure.of(node, UsageError(_CHANGED)) if node.id == id else None)
+
+    def lost(self, index: int, error: Exception) -> None:
+        if (lost := self.devices[index]).lost is None:
+            lost.lost = error
+            self._recall(lambda node, device, _: lost.failure(node) if device == index else None)
+
+    def refused(self, key: str, devices: frozenset[int]) -> None:
+        """These devices cannot run the kernel."""
+        if self._placing is not None:
+            self._placing.unable[key] = devices
+
+    def seen(self, failure: Failure) -> None:
+        """It has been raised to the user."""
+        self.flow.seen(failure, self._forming.last_id + 1)
+
+    def trace(self, nodes: Tracing, memory: bool) -> None:
+        self._forming.tracing, self.contents.tracing = nodes, memory
+
+    def borrower_waits(self, waits: bool) -> None:
+        """Whether code that has a buffer on loan is waiting for a node."""
+        self._residency.borrower_waits = waits or self._closing
+
+    def quiet(self, long: bool) -> None:
+        """Nothing has happened for the time that `remind` was given, or if `long`, for several seconds."""
+        self._residency.may_wait = False
+        for device in self.devices if long else ():
+            device.ledger.trim(device.ledger.idle_bytes)
+            device.ledger.ceiling = device.ledger.limit
+
+    def close(self) -> None:
+        """Once all that can finish has."""
+        self._closing = self._residency.borrower_waits = True
 
     def advance(self) -> None:
         flow, turns = self.flow, self._turns
@@ -93,253 +176,96 @@ class Engine:
                 flow.spread()
             elif flow.unblocked:
                 self._start(flow.unblocked.popleft())
-            elif not (turns.take_one() or ((turns or self._closing) and self._break_stall())):
-                break
-        self.residency.may_wait |= not turns
-        for device in self.devices:
-            # While the device has plenty to do, the open batch stays open, and may yet become a wave.
-            line, seconds = device.line, device.tuning.window_seconds
-            if (
-                len(line.posted) < 4
-                or line.seconds < seconds / 2
-                or device.awaited
-                or self.admission.queues[Delay.SHORT]
+            elif not (
+                (turns.delays and turns.take_one())
+                or ((turns.delays or self._closing) and self._break_stall())
             ):
-                line.flush()
-                device.awaited = False
-            if device.disowned:
-                self._let_go(device)
-
-    def _declare(self, declared: p.Declare) -> None:
-        node = declared.nodes[0]
-        if type(node) is not Join:
-            self._forming.declare(declared)
-            return
-        scope = self.flow.scope(declared.owner)
-        running = self._cancel(scope, "its scope was cancelled or left with an error") if node.cancels else []
-        self._forming.declare(declared, running)
-
-    def _withdrawn(self, message: p.Withdrawn) -> None:
-        if (segment := self.flow.unfinished.get(message.id)) is None:
-            return
-        if type(segment.node(message.id)) is Signal:
-            self._start(segment)
-        else:
-            self.flow.withdraw(segment)
-
-    def _abandon(self, message: p.Abandon) -> None:
-        self._issuer.abandon(message.storages)
-        self.residency.may_wait = True
+                break
+        self._residency.may_wait |= not turns.delays
+        for device in self.devices:
+            device.post(urgent=bool(self.admission.queues[Delay.SHORT]))
 
     def _start(self, segment: Segment) -> None:
         """Nothing that it follows stands in its way any more."""
-        flow, id = self.flow, segment.first
-        if segment.stop == id:  # it only joins others
-            flow.issued(segment)
+        if not segment.nodes:  # it only joins others
+            self.flow.issued(segment)
             return
         segment.move("unblock")
-        kind = type(segment.node(id))
-        if kind is Step and not segment.failures:
+        if type(node := segment.nodes[0]) is Step and not segment.failures:
             segment.move("call")
+            self.steps[segment] = None
             self._count_step(segment, 1)
-            self._outside.call(id, None, 0)
-        elif kind in (Step, Join, Run, Signal):
-            if segment.causes:
-                flow.fail(segment, id, segment.scope.inherit(segment.causes[min(segment.causes)], id))
-            flow.finish(segment, id, id + 1)
+            self._outside.call(node, None)
+        elif isinstance(node, Step | Join | Run):
+            if isinstance(node, Join):
+                node.failures = list(segment.scope.failures.items())
+            self.flow.finish(segment.nodes)
         else:
             self._turns.offer(segment)
 
     def _count_step(self, segment: Segment, change: int) -> None:
         """A step that is cancelled cannot be stopped, but nothing waits for it to free memory."""
-        segment.scope.steps_running += change
-        self._steps_running += change
+        if not segment.failures:
+            segment.scope.steps_running += change
+            self._steps_running += change
 
-    def _completed(self, message: p.Completed) -> None:
-        device, flow = self.devices[message.device], self.flow
-        batch = (device.express if message.express else device.ordinary).finish()
-        batch.lost = message.lost
-        device.submissions += not batch.is_empty
-        device.kernels_executed += batch.kernels
-        device.bytes_transferred += batch.transferred
-        device.busy_seconds += message.seconds
-        # A short batch's time is mostly latency, which would make its kernels seem slow.
-        is_telling = max(message.seconds, batch.kernel_seconds) > _SHORT_BATCH
-        if is_telling and batch.workgroups and not batch.lost:
-            hidden = sum(move.nbytes for move in batch.movable if move.target.use == "download")
-            copying = (
-                batch.copy_seconds
-                - bool(batch.long_kernels) * hidden / device.tuning.profile.download_rate / 2
-            )
-            self.costs.learn(
-                device.index, batch.workgroups, max(message.seconds - copying, message.seconds / 8)
-            )
-        parts, parked = batch.parts, batch.parked
-        batch.finish()
-        for _, segment, start, stop, _ in parts:
-            if segment.alone and type(node := segment.node(start)) is Fetch and node.region is None:
-                self._downloaded(segment, node, device)
-            else:
-                flow.finish(segment, start, stop)
-        for segment in parked:
-            self._wake(segment)
-        if (excess := device.ledger.idle_bytes - device.tuning.pool) > 0:
-            device.ledger.trim(excess)
-
-    def _downloaded(self, segment: Segment, node: Fetch, device: Device) -> None:
-        segment.device = device.index
-        data, segment.region = segment.staging or segment.region, None
+    def _downloaded(self, node: Fetch, segment: Segment, device: Device) -> None:
+        data, segment.region, segment.device = segment.staging or segment.region, None, device.index
         if segment.failures:
-            self._end_function(segment, kept=False)
+            self._end_function(segment)
         else:
-            self._operations.call(segment, data, node.accesses[0].start % 4)
+            self._operations.call(node, data)
 
-    def _returned(self, message: p.Returned) -> None:
-        flow, id = self.flow, message.id
-        segment = flow.unfinished[id]
-        node = segment.node(id)
-        if isinstance(node, Step) and not segment.failures:
-            self._count_step(segment, -1)
-        if isinstance(node, Step | Signal):
-            if isinstance(node, Signal):
-                segment.move("unblock")
-            if message.failure is not None and not segment.failures:
-                segment.failures = {id: message.failure}
-                flow.settle_failed(segment, id)
-        else:
-            self._operations.functions_running -= 1
-            if message.failure is not None:
-                flow.fail(segment, id, message.failure)
-            if segment.failures:
-                flow.settle_failed(segment, id)
-        if isinstance(node, Send):
-            self.contents.pinned.discard(node.accesses[0].storage)
-            segment.region, segment.returned = message.region, True
-            if message.kept and segment.staging is not None:
-                self._kept[id], segment.staging = segment.staging, None
-            self._wake(segment)
-            return
-        if message.region is not None and not segment.failures:
-            self._forming.order_on_result(id, message.region)
-        if isinstance(node, Fetch) and not segment.failures:
-            self.devices[segment.device or 0].bytes_transferred += node.accesses[0].nbytes
-        self._end_function(segment, message.kept)
-
-    def _end_function(self, segment: Segment, kept: bool) -> None:
-        block, segment.staging = segment.staging, None
-        if block is not None and kept:
-            self._kept[segment.first] = block
-        elif block is not None:
+    def _end_function(self, segment: Segment) -> None:
+        if (block := segment.staging) is not None:
             self.devices[block.device].staging.give_back(block)
-        self.flow.finish(segment, segment.first, segment.stop)
-
-    def _view_dropped(self, message: p.ViewDropped) -> None:
-        block = self._kept.pop(message.id)
-        device = self.devices[block.device]
-        (device.ledger.destroy if self.closed else device.staging.give_back)(block)
+        self.flow.finish(segment.nodes)
 
     def _wake(self, segment: Segment) -> None:
         segment.move("wake")
         self._turns.offer(segment)
 
-    def _compiled(self, message: p.Compiled) -> None:
-        device, failure = self.devices[message.device], None
-        if message.error is None:
-            device.compiled.add(message.key)
-        for segment in device.compiling.pop(message.key):
-            if message.error is not None:
-                failure = failure or Failure.of(
-                    segment.node(segment.next), segment.scope.owner, message.error
-                )
-                self.flow.fail(segment, segment.next, segment.scope.inherit(failure, segment.next))
-            self._wake(segment)
-
     def _recall(self, verdict: Verdict, among: list[Segment] | None = None) -> None:
-        recall(self.devices, self.flow, self.contents, self._outside, verdict, among)
+        recall(self.flow, self.contents, self._outside, verdict, among)
 
-    def _changed(self, message: p.Changed) -> None:
-        def verdict(segment: Segment, id: int, device: int, submitted: bool) -> Failure | None:
-            return (
-                Failure.of(segment.node(id), segment.scope.owner, UsageError(_CHANGED))
-                if id == message.id
-                else None
-            )
-
-        self._recall(verdict)
-
-    def _lost(self, message: p.Lost) -> None:
-        lost = self.devices[message.device]
-        if lost.lost is None:
-            lost.lost = message.error
-            self._recall(
-                lambda segment, id, device, _: lost.failure(segment, id) if device == lost.index else None
-            )
-
-    def _cancel(self, scope: Scope, why: str) -> list[int]:
+    def _cancel(self, scope: Scope, why: str) -> list[Node]:
         """Drop what is not submitted, and downloads even then. Returns the transfer functions under way."""
-        flow, segments, running = self.flow, list(scope.segments), []
+        segments, running = list(scope.segments), []
 
-        def dropped(segment: Segment, id: int) -> Failure:
-            return Failure(Cancelled, f"was dropped: {why}", segment.node(id), segment.scope.owner)
-
-        def verdict(segment: Segment, id: int, device: int, submitted: bool) -> Failure | None:
-            ours = segment in scope.segments
-            return (
-                dropped(segment, id) if ours and (not submitted or type(segment.node(id)) is Fetch) else None
-            )
+        def verdict(node: Node, device: int, submitted: bool) -> Failure | None:
+            is_dropped = node.segment in scope.segments and (not submitted or type(node) is Fetch)
+            return Failure(Cancelled, f"was dropped: {why}", node) if is_dropped else None
 
         if any(segment.next > segment.first for segment in segments):
             self._recall(verdict, segments)
         for segment in segments:
-            if segment.state is CALLING and type(segment.node(segment.first)) is not Step:
-                running.append(segment.first)
-            elif segment.state is CALLING:
+            if segment in self.steps:
                 self._count_step(segment, -1)
-            for id in range(segment.first if segment.state is CALLING else segment.next, segment.stop):
-                if type(segment.node(id)) is not Free:
-                    flow.fail(segment, id, dropped(segment, id))
+            elif segment.state is CALLING:
+                running += segment.nodes
+            for node in segment.nodes if segment.state is CALLING else segment.unissued:
+                if type(node) is not Free:
+                    self.flow.fail(node, Failure(Cancelled, f"was dropped: {why}", node))
                 elif segment.alone:
-                    flow.open_gates(segment)
+                    self.flow.open_gates(segment)
             self._turns.wake(segment.scope)
         return running
 
-    def _set(self, message: p.Setting) -> None:
-        if message.name == "tracing":
-            self.contents.tracing = message.value
-        elif message.name == "closing":
-            self._closing = self.residency.borrower_waits = True
-        else:
-            self.residency.borrower_waits = message.value or self._closing
-
-    def _quiet(self, message: p.Quiet) -> None:
-        self.residency.may_wait = False
-        for device in self.devices if message.long else ():
-            device.ledger.trim(device.ledger.idle_bytes)
-            device.ledger.ceiling = device.ledger.limit
-
-    def _let_go(self, device: Device) -> None:
-        """Of the caller's own buffers, once no batch uses them."""
-        blocks, device.disowned = device.disowned, []
-        for block in blocks:
-            (self._outside.destroy if device.ledger.is_unused(block) else device.disowned.append)(block)
-
     def _break_stall(self) -> bool:
         """If nothing will happen by itself, make something happen. Returns whether it did."""
-        if self._operations.functions_running or any(
-            device.is_busy or device.compiling for device in self.devices
-        ):
+        if self._operations.functions_running or any(each.is_busy or each.compiling for each in self.devices):
             return False
-        if self._turns and (self.residency.spill or not self._steps_running):
+        if self._turns.delays and (self._residency.spill or not self._steps_running):
             if self._turns.force():
                 return True
-            if self.residency.may_wait:
+            if self._residency.may_wait:
                 self._outside.remind(_PATIENCE)
                 return False
         if not self._closing or self._steps_running:
             return False
-        pending = self.flow.root.pending
-        self._cancel(self.flow.root, "the scheduler was closed while it waited for an event")
-        if self.flow.root.pending < pending or self.flow.unblocked:
+        pending = self._root.pending
+        self._cancel(self._root, "the scheduler was closed while it waited for an event")
+        if self._root.pending < pending or self.flow.unblocked:
             return True
         for device in self.devices:
             device.ledger.close(set(self._kept.values()))

@@ -1,6 +1,6 @@
 """One device, as the engine sees it: its parts, its counters, and whether it still works."""
 
-from taskgraph.engine.batches import Block
+from taskgraph.engine.batches import Block, Part, Use
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.ledger import Ledger
 from taskgraph.engine.lines import Line
@@ -10,19 +10,21 @@ from taskgraph.engine.staging import Staging
 from taskgraph.engine.tuning import Tuning
 from taskgraph.errors import DeviceLostError, MemoryLimitError
 from taskgraph.graph.buffers import Storage
+from taskgraph.graph.nodes import Node
+from taskgraph.plan.costs import Costs
 
 _MOST_POSTED = 512
+_SHORT_BATCH = 2e-4  # seconds; its time is mostly latency, which would make its kernels seem slow
 
 
 class Device:
-    def __init__(self, index: int, tuning: Tuning, outside: Outside, rates: dict[str, float]) -> None:
-        self.index, self.tuning = index, tuning
-        self.rates = rates
-        """The seconds for a workgroup of each kernel that has run here."""
+    def __init__(self, index: int, tuning: Tuning, outside: Outside, costs: Costs) -> None:
+        self.index, self.tuning, self._outside, self._costs = index, tuning, outside, costs
+        self.rates = costs.rates[index]
         self.ledger = Ledger(index, tuning, outside)
         self.staging = Staging(self.ledger, tuning)
         self.ordinary, self.express = (
-            Line(self.ledger, self.staging, tuning, outside, express) for express in (False, True)
+            Line(self.ledger, self.staging, tuning, outside, e) for e in (False, True)
         )
         self.line = self.ordinary
         """The one that is being added to. The other has posted all that it has."""
@@ -32,7 +34,7 @@ class Device:
         self.disowned: list[Block] = []
         """Adopted buffers that have been freed, and that batches may still use."""
         self.compiled: set[str] = set()
-        self.compiling: dict[str, list[Segment]] = {}
+        self.compiling: dict[str, list[Node]] = {}
         self._was_full = None in self.staging.reserve.values()
         self.lost = self.ledger.refusal
         self._loss: Failure | None = None
@@ -48,19 +50,47 @@ class Device:
     def is_overloaded(self) -> bool:
         return len(self.ordinary.posted) >= _MOST_POSTED
 
-    @property
     def is_full(self) -> bool:
         """Whether it has enough work for now. What is not yet issued can still be put in a better order."""
         return self.ordinary.seconds >= self.tuning.window_seconds or self.is_overloaded
+
+    def awaits_staging(self, use: Use, nbytes: int) -> bool:
+        return self.staging.is_worth_waiting(use, nbytes) and self.is_busy
 
     def switch(self, line: Line) -> None:
         self.line.flush()
         self.line = line
 
-    def failure(self, segment: Segment, id: int) -> Failure:
+    def post(self, urgent: bool) -> None:
+        """While the device has plenty to do, the open batch stays open, and may yet become a wave."""
+        line = self.line
+        if urgent or self.awaited or len(line.posted) < 4 or line.seconds < self.tuning.window_seconds / 2:
+            line.flush()
+            self.awaited = False
+        for block in [each for each in self.disowned if self.ledger.is_unused(each)] if self.disowned else ():
+            self.disowned.remove(block)
+            self._outside.destroy(block)
+
+    def finish(self, express: bool, seconds: float, lost: bool) -> tuple[list[Part], list[Segment]]:
+        """The oldest batch of a line has ended. Returns its nodes, and the segments that wait for it."""
+        batch = (self.express if express else self.ordinary).finish()
+        batch.lost = lost
+        self.submissions += not batch.is_empty
+        self.kernels_executed += batch.kernels
+        self.bytes_transferred += batch.transferred
+        self.busy_seconds += seconds
+        if (seconds > _SHORT_BATCH or batch.kernel_seconds > _SHORT_BATCH) and batch.workgroups and not lost:
+            copying = batch.copy_seconds - bool(batch.long_kernels) * batch.movable_seconds / 2
+            self._costs.learn(self.index, batch.workgroups, max(seconds - copying, seconds / 8))
+        waiting = batch.finish()
+        if (excess := self.ledger.idle_bytes - self.tuning.pool) > 0:
+            self.ledger.trim(excess)
+        return waiting
+
+    def failure(self, node: Node) -> Failure:
         """One loss is one error, however many nodes it takes."""
         if self._loss is None:
             kind, state = (MemoryLimitError, "is full") if self._was_full else (DeviceLostError, "was lost")
             reason = f"failed, because the device {state}: {str(self.lost).splitlines()[-1].strip()}"
-            self._loss = Failure(kind, reason, segment.node(id), segment.scope.owner, self.lost)
-        return segment.scope.inherit(self._loss, id)
+            self._loss = Failure(kind, reason, node, self.lost)
+        return self._loss.inherited_by(node)

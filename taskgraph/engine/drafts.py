@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from taskgraph.engine.batches import Batch, Block, Move, Operation
-from taskgraph.engine.segments import Part, Segment
+from taskgraph.engine.batches import Batch, Block, Operation, Part
+from taskgraph.engine.segments import Segment
 from taskgraph.units import ANY_ALIGNMENT, KiB
 
 SMALL_TRANSFER = 128 * KiB
@@ -49,19 +49,25 @@ class Draft(Batch):
     """Expected of all kernels, of those that can hide a copy, of other device work, and of host copies."""
     uploads: list[Operation] = field(default_factory=list)
     work: list[Operation] = field(default_factory=list)
-    downloads: list[Move] = field(default_factory=list)
-    movable: list[Move] = field(default_factory=list)
+    downloads: list[Operation] = field(default_factory=list)
+    movable: list[Operation] = field(default_factory=list)
     """Transfers that can run at any point of the batch."""
+    movable_seconds: float = 0.0
+    """Of the downloads among those."""
     long_kernels: list[int] = field(default_factory=list)
     workgroups: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
-    parts: list[Part] = field(default_factory=list)
     spent: list[Block] = field(default_factory=list)
     """Staging that goes back to the pool when it is posted."""
     parked: list[Segment] = field(default_factory=list)
 
-    def finish(self) -> None:
+    @property
+    def seconds(self) -> float:
+        return self.kernel_seconds + self.copy_seconds + self.host_seconds
+
+    def finish(self) -> tuple[list[Part], list[Segment]]:
         """Blocks still refer to a finished batch, which must not keep host memory or other batches alive."""
-        self.finished = True
+        self.finished, waiting = True, (self.parts, self.parked)
         del self.staging, self.fills, self.checks, self.operations, self.drains, self.up, self.early_up
         del self.down, self.uploads, self.work, self.downloads, self.movable, self.long_kernels
         del self.workgroups, self.parts, self.spent, self.parked
+        return waiting

@@ -1,61 +1,55 @@
 """What a node is still waiting for. Slow, and only for error messages."""
 
 from collections import defaultdict
-from itertools import islice
+from itertools import chain, islice
 
-from taskgraph.engine.flow import Flow
-from taskgraph.engine.segments import Segment
+from taskgraph.engine.segments import Scope, Segment
 from taskgraph.engine.states import CALLING, PARKED, READY
-from taskgraph.graph.nodes import Compute, Join, Run, Signal
+from taskgraph.graph.nodes import Compute, Join, Node, Run, Signal
 
 _MOST_SEARCHED = 50_000
 
 
-def obstacles(flow: Flow, id: int) -> list[Segment]:
-    """The segments that it waits for, directly or not, which themselves wait for no other."""
-    if id not in flow.unfinished:
-        return []
+def obstacles(root: Scope, running: list[Segment], node: Node) -> list[Node]:
+    """The nodes that it waits for, directly or not, which themselves wait for no other."""
     before: defaultdict[Segment, list[Segment]] = defaultdict(list)
-    for earlier in dict.fromkeys(islice(flow.unfinished.values(), _MOST_SEARCHED)):
-        for later in (
-            *(earlier.followers or ()),
-            *flow.watchers.get(earlier.stop - 1, ()),
-            *filter(None, [earlier.run]),
-        ):
+    for earlier in chain(running, islice(root.segments, _MOST_SEARCHED)):
+        watchers = chain.from_iterable((earlier.watchers or {}).values())
+        for later in filter(None, (*(earlier.followers or ()), *watchers, earlier.run)):
             before[later].append(earlier)
-    found, stack = [], [flow.unfinished[id]]
+    found, stack = [], list(filter(None, [getattr(node, "segment", None)]))
     visited = set(stack)
     while stack and len(visited) < _MOST_SEARCHED:
         current = stack.pop()
-        direct = [
-            *before[current],
-            *(flow.unfinished[each] for each in current.gates if each in flow.unfinished),
-        ]
-        if isinstance(current.node(current.first), Join):
+        direct = [*before[current], *(each.segment for each in current.gates or ())]
+        if isinstance(current.nodes[0], Join):
             direct += [
                 each for each in islice(current.scope.segments, _MOST_SEARCHED) if each.first < current.first
             ]
         if not direct:
             found.append(current)
-        stack += [earlier for earlier in direct if earlier not in visited]
+        stack += [earlier for earlier in dict.fromkeys(direct) if earlier not in visited]
         visited.update(direct)
-    return sorted(found, key=lambda each: (each.issued, each.first))
+    found.sort(key=lambda each: (each.issued, each.first))
+    return [(each.unissued or each.nodes[-1:])[0] for each in found]
 
 
-def state(segment: Segment) -> str:
-    node = segment.node(min(segment.next, segment.stop - 1))
-    if isinstance(node, Signal):
-        return "has not been set"
-    if isinstance(node, Join | Run):
-        return "waits for earlier nodes"
-    if segment.state is CALLING:
+def explain(node: Node, found: list[Node]) -> str:
+    """The rest of a sentence that begins with "It", given its obstacles."""
+    if not found or found[0].segment is node.segment:
+        return _state(found[0]) if found else "waits for its turn"
+    reasons = [f"{each}, which {_state(each)}" for each in found[:5]]
+    return "waits for " + "; ".join(reasons + [f"and {len(found) - 5} more"] * (len(found) > 5))
+
+
+def _state(node: Node) -> str:
+    state = node.segment.state if node.segment else None
+    if isinstance(node, Signal | Join | Run):
+        return "has not been set" if isinstance(node, Signal) else "waits for earlier nodes"
+    if state is CALLING:
         return "is running on the host"
-    if segment.issued:
+    if state is PARKED:
+        return "waits for " + "its kernel to be compiled, or for " * isinstance(node, Compute) + "its data"
+    if state is None or node.segment.issued:
         return "is queued for the device, or running there"
-    if segment.state is PARKED:
-        return (
-            "waits for its kernel to be compiled, or for its data"
-            if isinstance(node, Compute)
-            else "waits for its data"
-        )
-    return "waits for device memory, or for its turn" if segment.state is READY else "waits for its turn"
+    return "waits for device memory, or for its turn" if state is READY else "waits for its turn"

@@ -1,39 +1,56 @@
 """What went wrong, shared by the culprit and the nodes that it took with it."""
 
 import traceback
-from dataclasses import dataclass
 
 from taskgraph.errors import Cancelled, NodeError, TaskGraphError
-from taskgraph.graph.buffers import NEVER, Owner
+from taskgraph.graph.buffers import NEVER
 from taskgraph.graph.nodes import Node
 
 
-@dataclass(eq=False)
 class Failure:
-    kind: type[TaskGraphError]
-    reason: str
-    culprit: Node
-    owner: Owner
-    cause: BaseException | None = None
-    """Only carried. The engine never looks at it."""
     parent: "Failure | None" = None
-    seen: bool = False
-    seen_at: int = NEVER
+    """The same failure in the scope that it came from."""
+    seen = False
+    seen_at = NEVER
     """The id of the first node that was declared after the user saw it."""
 
-    @classmethod
-    def of(cls, node: Node, owner: Owner, cause: BaseException) -> "Failure":
-        described = "".join(traceback.format_exception_only(cause)).strip()
-        return cls(NodeError, f"failed: {described}", node, owner, cause)
+    def __init__(
+        self, kind: type[TaskGraphError], reason: str, culprit: Node, cause: BaseException | None = None
+    ) -> None:
+        """It does not keep the culprit, whose outcome it is: the cycle would keep the cause's frames."""
+        self.kind, self.message, self.cause = kind, f"{culprit} {reason}", cause
+        self.culprit, self.owner = culprit.id, culprit.owner
 
-    def as_fault(self, node: Node, owner: Owner) -> "Failure":
+    @classmethod
+    def of(cls, node: Node, cause: BaseException) -> "Failure":
+        described = "".join(traceback.format_exception_only(cause)).strip()
+        return cls(NodeError, f"failed: {described}", node, cause)
+
+    def inherited_by(self, node: Node) -> "Failure":
+        """The failure to give a node that depends on a failed one.
+
+        Seeing an error excuses only that scope's nodes, declared by then. Others get a failure of
+        their own, or they would leave their outputs unwritten without a word.
+        """
+        scope = node.owner
+        if self.kind is Cancelled or (self.owner is scope and node.id < self.seen_at):
+            return self
+        inherited = scope.inherited = scope.inherited or {}
+        heir: Failure | None = inherited.get(self)
+        if heir is None or node.id >= heir.seen_at:
+            heir = inherited[self] = Failure(self.kind, "", node, self.cause)
+            heir.message, heir.culprit, heir.parent = self.message, self.culprit, self
+        return heir
+
+    def as_fault(self, node: Node) -> "Failure":
         """For the readers of what `node` should have written. They were not dropped, and must be told."""
         if self.kind is not Cancelled:
             return self
-        return Failure(NodeError, "was dropped before it wrote the data", node, owner, self.error(node))
+        return Failure(NodeError, "was dropped before it wrote the data", node, self.error(node))
 
     def error(self, node: Node) -> TaskGraphError:
-        message = f"{self.culprit} {self.reason}"
-        error = self.kind(message if node is self.culprit else f"{node} could not run, because {message}")
+        error = self.kind(
+            ("" if node.id == self.culprit else f"{node} could not run, because ") + self.message
+        )
         error.__cause__ = self.cause
         return error

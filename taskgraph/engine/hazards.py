@@ -3,11 +3,13 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator
+from operator import attrgetter
 
 from taskgraph.engine.flow import Flow
 from taskgraph.engine.segments import Segment
 from taskgraph.graph.buffers import Access, Storage
 from taskgraph.graph.history import History
+from taskgraph.graph.nodes import Node
 
 
 class Users:
@@ -29,10 +31,8 @@ class Hazards:
 
     def add(self, segment: Segment) -> None:
         """A node alone is compared by its rows. A longer segment counts as using whole buffers."""
-        if segment.alone:
-            segment.accesses = segment.node(segment.first).accesses
-        else:
-            accesses = [access for node in segment.nodes(segment.next) for access in node.accesses]
+        accesses = segment.accesses = [access for node in segment.unissued for access in node.accesses]
+        if not segment.alone:
             written = {access.storage for access in accesses if access.writes}
             storages = dict.fromkeys([access.storage for access in accesses])
             segment.accesses = [Access(each, 0, each.nbytes, True, each in written) for each in storages]
@@ -65,21 +65,20 @@ class Hazards:
     def uses(self, segment: Segment, storage: Storage) -> bool:
         return storage in self.users and segment in self.users[storage].segments
 
-    def upcoming(self, storage: Storage) -> Iterator[tuple[Segment, int]]:
+    def upcoming(self, storage: Storage) -> Iterator[Node]:
         """The nodes that wait to use a buffer, as declared."""
         for segment in self.users[storage].segments if storage in self.users else ():
             if segment.positions is None:
                 segment.positions = {}
-                for id, node in enumerate(segment.nodes(segment.next), segment.next):
+                for node in segment.unissued:
                     for used in {access.storage for access in node.accesses}:
-                        segment.positions.setdefault(used, []).append(id)
-            ids = segment.positions.get(storage, [])
-            for index in range(bisect_left(ids, segment.next), len(ids)):
-                yield segment, ids[index]
+                        segment.positions.setdefault(used, []).append(node)
+            nodes = segment.positions.get(storage, [])
+            yield from nodes[bisect_left(nodes, segment.next, key=attrgetter("id")) :]
 
     def _join(self, segments: list[Segment]) -> Segment:
         """A segment without nodes, which counts as issued once these are."""
-        joint = Segment(segments[0].scope, segments[0].declared, segments[0].first)
+        joint = Segment(segments[0].scope, segments[0].first)
         for earlier in segments:
             self._flow.follow(earlier, joint)
         joint.issued = not joint.blockers

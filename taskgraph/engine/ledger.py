@@ -4,7 +4,7 @@ A block is counted from before it is made until it is destroyed, which is only a
 used it has finished. Handing it to a new user needs no such wait, since batches keep their order.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 
 from taskgraph.engine.batches import Block, Use
 from taskgraph.engine.protocol import Outside
@@ -33,7 +33,7 @@ class Ledger:
         self.posted = 0
         """Counts the batches of both lines."""
         self.blocks: dict[Block, None] = {}
-        self.pool: dict[tuple[Use, int], deque[Block]] = {}
+        self.pool: dict[str, defaultdict[int, deque[Block]]] = {use: defaultdict(deque) for use in self.bytes}
         """By exact size, since rounding up would make a program that fits spill. Longest idle first."""
         self._patience = 0
 
@@ -46,12 +46,8 @@ class Ledger:
         return block.batch is None or (block.batch.finished and block.used <= self.finished)
 
     def reuse(self, use: Use, size: int, newest: bool = False) -> Block:
-        alike = self.pool[use, size]
-        block = alike.pop() if newest else alike.popleft()
-        if not alike:
-            del self.pool[use, size]
         self.idle_bytes -= size
-        return block
+        return self.pool[use][size].pop() if newest else self.pool[use][size].popleft()
 
     def allocate(self, use: Use, size: int, optional: bool = False, leaving: int = 0) -> Block | None:
         """A new block, if the pool can give up enough room for it now, and `leaving` bytes more.
@@ -77,9 +73,7 @@ class Ledger:
     def release(self, block: Block) -> None:
         block.idle_since = self.posted
         self.idle_bytes += block.size
-        if (alike := self.pool.get((block.use, block.size))) is None:
-            alike = self.pool[block.use, block.size] = deque()
-        alike.append(block)
+        self.pool[block.use][block.size].append(block)
 
     def note_spill(self, nbytes: int) -> None:
         """The device may have room again by now, so after a good deal of spilling it is asked anew."""
@@ -90,15 +84,19 @@ class Ledger:
     def trim(self, nbytes: int, idle_for: int = 0) -> bool:
         """Destroy `nbytes` of the pool, or nothing if there is not that much that can go."""
         doomed: list[Block] = []
-        for staging in (False, True):  # staging takes longer to make again
-            for (use, _), alike in self.pool.items():
+        for by_size in self.pool.values():  # staging comes last, since it takes longer to make again
+            emptied = []
+            for size, alike in by_size.items():
                 if nbytes <= 0:
                     break
-                for block in alike if (use != "buffer") == staging else ():
+                emptied += [size] * (not alike)
+                for block in alike:
                     if nbytes <= 0 or block.idle_since + idle_for > self.posted or not self.is_unused(block):
                         break
                     doomed.append(block)
-                    nbytes -= block.size
+                    nbytes -= size
+            for size in emptied:
+                del by_size[size]
         for block in doomed if nbytes <= 0 else ():
             self.destroy(self.reuse(block.use, block.size))
         return nbytes <= 0
@@ -112,11 +110,6 @@ class Ledger:
     def close(self, kept: set[Block]) -> None:
         for block in [block for block in self.blocks if block not in kept]:
             self.destroy(block)
-        self.pool.clear()
+        self.pool = {use: defaultdict(deque) for use in self.bytes}
         self.held -= self._overhead
         self.idle_bytes = self.live = self._overhead = 0
-
-    def validate(self) -> None:
-        idle = [block for alike in self.pool.values() for block in alike]
-        assert self.held == self._overhead + sum(block.size for block in self.blocks) <= self.limit
-        assert self.idle_bytes == sum(block.size for block in set(idle)) == sum(block.size for block in idle)

@@ -10,7 +10,7 @@ a long kernel hides the download that the batch before it made ready, and the up
 from collections import deque
 from collections.abc import Mapping
 
-from taskgraph.engine.batches import Block, Move, Operation, Span, Use
+from taskgraph.engine.batches import MOVE, Block, Operation, Span, Use
 from taskgraph.engine.drafts import SMALL_TRANSFER, Draft, Slot
 from taskgraph.engine.ledger import Ledger
 from taskgraph.engine.protocol import Outside
@@ -62,7 +62,7 @@ class Line:
             block.downloading = None
             batch.uploads += batch.movable
             batch.work += batch.downloads
-            batch.movable, batch.downloads = [], []
+            batch.movable, batch.downloads, batch.movable_seconds = [], [], 0.0
 
     def bind(self, accesses: tuple[Access, ...], resident: Mapping[Storage, Block]) -> tuple[Span, ...]:
         spans: tuple[Span, ...] = ()
@@ -79,33 +79,31 @@ class Line:
         self.use(block, True)
         section.append(operation)
 
-    def upload(
-        self, tag: int, region: Region, block: Block, start: int, nbytes: int, check: bool = False
-    ) -> None:
+    def upload(self, tag: int, region: Region, block: Block, start: int, nbytes: int) -> Draft:
+        """Returns the last batch that reads the array."""
         done, batch = 0, self.batch
         while done < nbytes:
             first, left, early = start + done, nbytes - done, self.previous
-            slot = early and self._early_slot(early, block, left + first % 4)
-            if early and slot and (room := slot.take(first, left)):
-                batch = early
+            if (
+                early
+                and (slot := self._early_slot(early, block, left + first % 4))
+                and (room := slot.take(first, left))
+            ):
+                batch = block.batch = early
+                block.used = block.written = batch.number
+                batch.traced |= self.traced
+                batch.movable.append((MOVE, tag, slot.block, room[0], block, first, room[1]))
             else:
                 slot = self.batch.up
                 while not (slot and (room := slot.take(first, left))):
                     slot = self._next_slot("upload", slot, left + first % 4)
                 batch = self.batch
+                self.write(block, (MOVE, tag, slot.block, room[0], block, first, room[1]))
             at, count = room
             batch.fills.append((tag, slot.block, at, region, done, count))
-            move = Move(tag, slot.block, at, block, first, count)
-            if batch is early:
-                block.batch, block.used, block.written = batch, batch.number, batch.number
-                batch.traced |= self.traced
-                batch.movable.append(move)
-            else:
-                self.write(block, move)
             done += count
             self.batch.host_seconds += count / self._upload_rate
-        if check:
-            batch.checks.append((tag, region))
+        return batch
 
     def download(self, tag: int, region: Region, block: Block, start: int, nbytes: int) -> None:
         if self.batch.long_kernels and self._waves and self._hides(self.batch, nbytes):
@@ -121,13 +119,16 @@ class Line:
             done += count
 
     def read_out(self, tag: int, block: Block, start: int, nbytes: int, staging: Block, at: int) -> None:
-        batch, skew = self.batch, start % 4  # reading whole words does no harm
-        movable = block.batch is not batch and nbytes > SMALL_TRANSFER
-        move = Move(tag, block, start - skew, staging, at - skew, (nbytes + skew + 3) & ~3)
-        (batch.movable if movable else batch.downloads).append(move)
+        batch, skew, seconds = self.batch, start % 4, nbytes / self._download_rate
+        move = MOVE, tag, block, start - skew, staging, at - skew, (nbytes + skew + 3) & ~3  # of whole words
+        if nbytes > SMALL_TRANSFER and block.batch is not batch:
+            batch.movable.append(move)
+            batch.movable_seconds += seconds
+        else:
+            batch.downloads.append(move)
         self.use(block, False)
         block.downloading = batch
-        batch.copy_seconds += nbytes / self._download_rate
+        batch.copy_seconds += seconds
         self.spans.clear()
 
     def add_staging(self, batch: Draft, block: Block) -> None:
@@ -145,7 +146,7 @@ class Line:
             "upload": batch.up.end if batch.up else 0,
             "download": batch.down.end if batch.down else 0,
         }
-        self.seconds += batch.kernel_seconds + batch.copy_seconds + batch.host_seconds
+        self.seconds += batch.seconds
         self.previous, self.batch = batch, Draft(batch.device, self.express, batch.number + 1, self.traced)
         self.most_kernels = self._tuning.batch_kernels
         self.spans.clear()
@@ -158,8 +159,7 @@ class Line:
 
     def finish(self) -> Draft:
         batch = self.posted.popleft()
-        expected = batch.kernel_seconds + batch.copy_seconds + batch.host_seconds
-        self.seconds = self.seconds - expected if self.posted or self.previous else 0.0
+        self.seconds = self.seconds - batch.seconds if self.posted or self.previous else 0.0
         if not self.express:
             self._ledger.finished = batch.number
         return batch
@@ -192,14 +192,11 @@ class Line:
         batch, self.previous = self.previous, None
         if batch is None:
             return
-        if batch.movable and self._waves and self._hides(batch, max(move.nbytes for move in batch.movable)):
-            batch.operations = [
-                *batch.uploads,
-                *weave(batch.work, batch.long_kernels, batch.movable),
-                *batch.downloads,
-            ]
+        if batch.movable and self._waves and self._hides(batch, max(move[-1] for move in batch.movable)):
+            work = weave(batch.work, batch.long_kernels, batch.movable)
         else:
-            batch.operations = [*batch.uploads, *batch.work, *batch.movable, *batch.downloads]
+            work = batch.work + batch.movable
+        batch.operations = batch.uploads + work + batch.downloads
         self._ledger.posted += 1
         for block in batch.spent:
             self._staging.release(block)

@@ -1,6 +1,6 @@
 """Which device a node goes to, where there are several."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from itertools import islice
 
 from taskgraph.engine.devices import Device
@@ -14,22 +14,23 @@ from taskgraph.plan.placement import LOOK_AHEAD, Placer
 
 
 class Placing:
-    def __init__(self, devices: Sequence[Device], contents: Contents, hazards: Hazards, costs: Costs) -> None:
-        self._devices, self._contents, self._hazards = devices, contents, hazards
+    def __init__(self, contents: Contents, hazards: Hazards, costs: Costs) -> None:
+        self._devices, self._contents, self._hazards = contents.devices, contents, hazards
         self._placer = Placer(costs, self._whereabouts)
-        self._expected: dict[int, tuple[int, float]] = {}
+        self._expected: dict[Node, tuple[int, float]] = {}
         """The nodes that will follow a buffer to its device: which device, and for how long."""
-        self._expected_seconds = [0.0] * len(devices)
+        self._expected_seconds = [0.0] * len(self._devices)
         self._costs = costs
         self.unable: dict[str, frozenset[int]] = {}
         """Per kernel, the devices that cannot run it."""
 
-    def device_for(self, segment: Segment, id: int, node: Node) -> Device:
+    def device_for(self, node: Node) -> Device:
         """A node that is delayed keeps its device, since its buffers may be on their way there."""
+        segment: Segment = node.segment
         if segment.device is None:
-            device, seconds = self._expected.pop(id, (0, 0.0))
+            device, seconds = self._expected.pop(node, (0, 0.0))
             self._expected_seconds[device] -= seconds
-            segment.device = self._choose(id, node)
+            segment.device = self._choose(node)
         return self._devices[segment.device]
 
     def source_device(self, node: Node, target: Device) -> Device:
@@ -44,38 +45,33 @@ class Placing:
             return self._devices[source.home]
         return others[0] if others and node.nbytes > target.ledger.capacity else target
 
-    def _choose(self, id: int, node: Node) -> int:
-        devices = self._devices
+    def _choose(self, node: Node) -> int:
+        devices, unable = self._devices, self.unable.get
         if type(node) is Free:
             return next(iter(self._whereabouts(node.accesses[0].storage)[0]), 0)
         if type(node) is Compute:
             for device in devices:
-                if node.accesses in device.line.spans and device.index not in self.unable.get(
-                    node.launch.key, ()
-                ):
+                if node.accesses in device.line.spans and device.index not in unable(node.launch.key, ()):
                     return device.index  # as for the same buffers a moment ago
+        written = [access.storage for access in node.accesses if access.writes]
         uses = {
-            later: segment.node(later)
-            for access in node.accesses
-            if access.writes
-            for segment, later in islice(self._hazards.upcoming(access.storage), LOOK_AHEAD + 1)
+            each: None
+            for storage in written
+            for each in islice(self._hazards.upcoming(storage), LOOK_AHEAD + 1)
         }
-        later_nodes = [each for later, each in uses.items() if later != id and type(each) is not Free]
+        later_nodes = [each for each in uses if each is not node and type(each) is not Free]
         allowed = [device.index for device in devices if device.lost is None] or [0]
         for each in (node, *later_nodes):
             if type(each) is Compute:
-                allowed = [d for d in allowed if d not in self.unable.get(each.launch.key, ())] or allowed
+                allowed = [d for d in allowed if d not in unable(each.launch.key, ())] or allowed
         roomy = [d for d in allowed if node.nbytes <= devices[d].ledger.capacity]
         for device in devices:
-            batch = device.line.batch
-            opened = batch.kernel_seconds + batch.copy_seconds + batch.host_seconds
-            self._placer.backlog[device.index] = (
-                device.line.seconds + opened + self._expected_seconds[device.index]
-            )
+            issued = device.line.seconds + device.line.batch.seconds
+            self._placer.backlog[device.index] = issued + self._expected_seconds[device.index]
         chosen = self._placer.choose(node, later_nodes, roomy or allowed)
-        for later, each in uses.items():
-            if later > id and later not in self._expected:
-                self._expected[later] = chosen, self._costs.of(each, chosen)
+        for later in uses:
+            if later.id > node.id and later not in self._expected:
+                self._expected[later] = chosen, self._costs.of(later, chosen)
                 self._expected_seconds[chosen] += self._expected[later][1]
         return chosen
 

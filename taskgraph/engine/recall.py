@@ -4,10 +4,10 @@ The executors pause meanwhile. What depends on a node that is not submitted is n
 can be found and skipped too. Blocks stay where they were put, since skipping work harms no later use.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
+from taskgraph.engine.batches import Part
 from taskgraph.engine.devices import Device
-from taskgraph.engine.drafts import Draft
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.flow import Flow
 from taskgraph.engine.memory.contents import Contents, Faults, fault_in, mark
@@ -16,68 +16,53 @@ from taskgraph.engine.segments import Segment
 from taskgraph.graph.nodes import Compute, Fetch, Free, Node, Send
 from taskgraph.graph.ranges import Ranges
 
-Verdict = Callable[[Segment, int, int, bool], Failure | None]
-"""Why a node fails, if it does, given its segment, its id, its device, and whether it is submitted."""
+Verdict = Callable[[Node, int, bool], Failure | None]
+"""Why a node fails, if it does, given its device and whether it is submitted."""
 
 
 def recall(
-    devices: Sequence[Device],
-    flow: Flow,
-    contents: Contents,
-    outside: Outside,
-    verdict: Verdict,
-    among: list[Segment] | None,
+    flow: Flow, contents: Contents, outside: Outside, verdict: Verdict, among: list[Segment] | None
 ) -> None:
     """`among` are the only segments that the verdict can fail, if that is known."""
-    submitted = [outside.pause(device.index) for device in devices]
-    for device in devices:
+    submitted = [outside.pause(device.index) for device in contents.devices]
+    for device in contents.devices:
         device.line.flush()
-    skipped: dict[int, Failure] = {}
+    skipped: dict[Node, Failure] = {}
     spoiled: Faults = {}
-    for batch, segment, id, node in _issued_nodes(devices, among):
-        failure = None
-        if type(node) is not Free and id not in segment.failures:
-            failure = verdict(
-                segment, id, batch.device, batch.number <= submitted[batch.device][batch.express]
-            )
-            if failure is None and skipped:
-                after = (
-                    skipped.get(each) for each in segment.declared.after.get(id, ()) if isinstance(each, int)
-                )
-                cause = next(filter(None, after), None) or fault_in(spoiled, node.accesses)
-                failure = cause and segment.scope.inherit(cause, id)
-        if failure is not None:
-            skipped[id] = failure
-            flow.fail(segment, id, failure)
-            batch.kernels -= type(node) is Compute
-            if isinstance(node, Send) or (isinstance(node, Fetch) and node.counted and node.region):
-                batch.transferred -= node.accesses[0].nbytes
-        if skipped:
-            mark(spoiled, node.accesses, failure and failure.as_fault(node, segment.scope.owner))
+    for _, batch, nodes in sorted(_parts(contents.devices, among)):
+        for node in nodes:
+            failure = None
+            if type(node) is not Free and node not in node.segment.failures:
+                failure = verdict(node, batch.device, batch.number <= submitted[batch.device][batch.express])
+                if failure is None and skipped:
+                    cause = next(filter(None, map(skipped.get, node.after)), None) or fault_in(
+                        spoiled, node.accesses
+                    )
+                    failure = cause and cause.inherited_by(node)
+            if failure is not None:
+                skipped[node] = failure
+                flow.fail(node, failure)
+                batch.kernels -= type(node) is Compute
+                if isinstance(node, Send) or (isinstance(node, Fetch) and node.counted and node.region):
+                    batch.transferred -= node.accesses[0].nbytes
+            if skipped:
+                mark(spoiled, node.accesses, failure and failure.as_fault(node))
     for storage, ranges in spoiled.items():
         if storage in contents.backups or contents.is_resident(storage):
             for start, stop, fault in ranges.pieces():
                 if fault is not None:
                     contents.faults.setdefault(storage, Ranges(None)).set(start, stop, fault)
-    for device in devices:
-        outside.resume(device.index, list(skipped))
+    for device in contents.devices:
+        outside.resume(device.index, [node.id for node in skipped])
 
 
-def _issued_nodes(
-    devices: Sequence[Device], among: list[Segment] | None
-) -> Iterator[tuple[Draft, Segment, int, Node]]:
+def _parts(devices: Sequence[Device], among: list[Segment] | None) -> list[Part]:
     if among is None or any(map(_may_reach_others, among)):
         lines = [line for device in devices for line in (device.ordinary, device.express)]
-        parts = [part for line in lines for batch in line.posted for part in batch.parts]
-    else:
-        parts = [part for segment in among for part in segment.parts if not part[4].finished]
-    for _, segment, start, stop, batch in sorted(parts):
-        for id in range(start, stop):
-            yield batch, segment, id, segment.node(id)
+        return [part for line in lines for batch in line.posted for part in batch.parts]
+    return [part for segment in among for part in segment.parts if not part[1].finished]
 
 
 def _may_reach_others(segment: Segment) -> bool:
-    accesses = (access for node in segment.nodes(segment.first) for access in node.accesses)
-    return segment.scope.owner.is_shared or any(
-        each.writes and each.storage.owner.is_shared for each in accesses
-    )
+    accesses = (access for node in segment.nodes for access in node.accesses)
+    return segment.scope.is_shared or any(each.writes and each.storage.owner.is_shared for each in accesses)

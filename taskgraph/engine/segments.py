@@ -1,23 +1,15 @@
-"""Segments, the unit of scheduling, and the engine's record of a scope."""
+"""Segments, the unit of scheduling, and scopes as the engine sees them."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
-from typing import Any
+from collections.abc import Sequence
 
-from taskgraph.engine.batches import Batch, Block
+from taskgraph.engine.batches import Batch, Block, Part
 from taskgraph.engine.failures import Failure
-from taskgraph.engine.protocol import Declare
+from taskgraph.engine.protocol import Tracing
 from taskgraph.engine.states import BLOCKED, TRANSITIONS
-from taskgraph.errors import Cancelled
 from taskgraph.graph.buffers import Access, Owner, Storage
 from taskgraph.graph.nodes import Node
 from taskgraph.host.forms import Region
-
-_EMPTY: Mapping[Any, Any] = MappingProxyType({})
-
-Part = tuple[int, "Segment", int, int, Any]
-"""A segment's nodes in one batch: a running number, the segment, the first id, the end, and the batch."""
 
 
 class Segment:
@@ -27,52 +19,60 @@ class Segment:
     What most segments never need has its default on the class, which is quicker to make but slower to read.
     """
 
-    may_wait_long = False
-    """It stands alone for more than a compile."""
-    gates: Mapping[int, bool] = _EMPTY
-    """The nodes that it was declared after and waits for: until they are done, or if False, issued."""
+    alone = may_wait_long = False
+    """It may wait long if it stands alone for more than a compile."""
     in_order = False
     """It must not take the express line."""
+    awaits_writer = False
+    """An earlier node writes its source, so what that held at the call means nothing."""
+    run: "Segment | None" = None
+    """The end of the graph's run that it is part of."""
+
+    followers: "list[Segment] | None" = None
+    """They wait until this is issued."""
+    watchers: "dict[Node, list[Segment]] | None" = None
+    """They wait until that node of this is finished."""
+    dependents: dict[Node, list[Node]] | None = None
+    """They share the failure of that node of this."""
+    gates: dict[Node, bool] | None = None
+    """The nodes that it was declared after and waits for: until they are done, or if False, issued."""
 
     # Known only once it has had to wait.
-    positions: dict[Storage, list[int]] | None = None
+    accesses: Sequence[Access] | None = None
+    positions: dict[Storage, list[Node]] | None = None
     earlier: "Segment | None" = None
     later: "Segment | None" = None
     """Its neighbours among those of its scope that are not yet issued."""
-    growth = 0
-    """The bytes that it leaves allocated, with those of the later ones that have passed it."""
-    passed_by = 0
+    growth = passed_by = 0
+    """It leaves `growth` bytes allocated, with those of the later ones that have passed it."""
 
     # For a transfer function or a copy between devices.
     staging: Block | None = None
     region: Region | None = None
     returned = False
     device: int | None = None
-    relayed = relay_device = 0
+    relayed = 0
     relay_batch: Batch | None = None
 
     # For the end of a graph's run.
     nodes_left = 0
-    causes: Mapping[int, Failure] = _EMPTY
+    first_failed: Node | None = None
 
-    def __init__(self, scope: "Scope", declared: Declare, first: int) -> None:
-        self.scope, self.declared = scope, declared
-        self.first = self.next = self.stop = first
-        """Its ids are `first:stop`, and those before `next` have been issued."""
-        self.state = BLOCKED
+    def __init__(self, scope: "Scope", first: int, tracing: Tracing = "") -> None:
+        self.scope, self.tracing, self.state = scope, tracing, BLOCKED
+        self.nodes: list[Node] = []
+        self.first = self.next = first
+        """The ids of its first node, and of the first that is not issued."""
         self.unsettled = self.unfinished = self.blockers = 0
-        self.alone = self.issued = False
-        self.awaits_writer = False
-        """An earlier node writes its source, so what that held at the call means nothing."""
-        self.followers: list[Segment] | None = None
-        """They wait until this is issued."""
-        self.awaited: list[int] | None = None
-        """Its nodes that are others' gates until it is issued."""
-        self.failures: Mapping[int, Failure] = _EMPTY
-        self.run: Segment | None = None
+        self.issued = False
+        self.releases: dict[Node, list[Storage]] = {}
+        """The buffers whose last handle went after that node."""
+        self.failures: dict[Node, Failure] = {}
         self.parts: tuple[Part, ...] = ()
-        self.accesses: Sequence[Access] | None = None
-        """Known only once it has had to wait."""
+
+    @property
+    def unissued(self) -> list[Node]:
+        return self.nodes[self.next - self.first :]
 
     def move(self, event: str) -> None:
         try:
@@ -80,57 +80,35 @@ class Segment:
         except KeyError:
             raise RuntimeError(f"a segment that is {self.state.value} cannot {event}") from None
 
-    def node(self, id: int) -> Node:
-        return self.declared.nodes[id - self.declared.first]
 
-    def nodes(self, start: int) -> list[Node]:
-        return self.declared.nodes[start - self.declared.first : self.stop - self.declared.first]
-
-
-class Scope:
-    """It exists only while the scope has something pending."""
-
-    level = peak = base = ahead = promised = 0
+class Scope(Owner):
+    level = peak = base = ahead = promised = issued_level = 0
     """Run one call at a time, the waiting segments add `peak` bytes at most, and `level` in the end."""
-    issued_level = 0
+    oldest: Segment | None = None
     newest: Segment | None = None
-    last_function = 0
+    last_function: Node | None = None
     steps_running = 0
+    joins: OrderedDict[Segment, None] | None = None
+    rooms: list[tuple[int, int, Segment]] | None = None
+    inherited: dict[Failure, Failure] | None = None
+    """Its own failure for each of another scope that has reached it, so that each is raised once."""
+    needs_join = False
+    """Leaving it must ask the engine, even if all its own nodes have settled."""
 
-    def __init__(self, owner: Owner, parent: "Scope | None") -> None:
-        self.owner = owner
-        self.ancestors: tuple[Scope, ...] = () if parent is None else (parent, *parent.ancestors)
-        self.own = self.pending = 0
-        """Unsettled nodes: its own, and those together with its inner scopes'."""
+    def __init__(self, family: object, parent: "Scope | None" = None) -> None:
+        super().__init__(family)
+        self.parent = parent
+        self.own = self.pending = self.settled = 0
+        """Unsettled nodes: its own, and those together with its inner scopes'. A run settles as one."""
         self.segments: OrderedDict[Segment, None] = OrderedDict()
         """Those with unsettled nodes, inner scopes' included, as declared."""
-        self.joins: OrderedDict[Segment, None] | None = None
-        self.rooms: list[tuple[int, int, Segment]] | None = None
         self.ready: list[tuple[int, Segment]] = []
+        self.failures: dict[Failure, Node] = {}
+        """Those that nobody has seen."""
         self.started = False
         """It has taken memory for what it has pending."""
-        self.oldest: Segment | None = None
         self.ordinary: Batch | None = None
         """The latest ordinary batch with any of its nodes."""
 
-    def inherit(self, failure: Failure, id: int) -> Failure:
-        """The failure to give one of its nodes that depends on a failed one.
-
-        Seeing an error excuses only that scope's nodes, declared by then. Others get a failure of
-        their own, or they would leave their outputs unwritten without a word.
-        """
-        if failure.kind is Cancelled or (failure.owner is self.owner and id < failure.seen_at):
-            return failure
-        inherited = self.owner.inherited = self.owner.inherited or {}
-        heir: Failure | None = inherited.get(failure)
-        if heir is None or id >= heir.seen_at:
-            heir = Failure(failure.kind, failure.reason, failure.culprit, self.owner, failure.cause, failure)
-            inherited[failure] = heir
-        return heir
-
-
-def with_item(mapping: Mapping[Any, Any], key: Any, value: Any) -> dict[Any, Any]:
-    """Adds to a mapping that may still be the shared, empty default."""
-    own = mapping if isinstance(mapping, dict) else {}
-    own[key] = value
-    return own
+    def lies_in(self, other: Owner) -> bool:
+        return self is other or (self.parent is not None and self.parent.lies_in(other))

@@ -68,16 +68,16 @@ class Staging:
         if size >= _SMALLEST and (block := self._get(use, size)):
             return block
         sizes = [_SMALLEST << shift for shift in range((self._tuning.piece // _SMALLEST).bit_length())]
-        pooled = [size for size in sizes if (use, size) in self._ledger.pool]
+        pooled = [size for size in sizes if self._ledger.pool[use].get(size)]
         return self._ledger.reuse(use, pooled[-1]) if pooled else None
 
     def _get(self, use: Use, size: int) -> Block | None:
         ledger = self._ledger
-        alike = ledger.pool.get((use, size), ())
+        alike = ledger.pool[use][size]
         if not (alike and ledger.is_unused(alike[0])):
             few = len(alike) < 2
             if few or (len(alike) + 1) * size <= min(self._tuning.ring, 16 * size):
                 optional = not few or ledger.bytes[use] > self._tuning.ring
                 if block := ledger.allocate(use, size, optional):
                     return block
-        return ledger.reuse(use, size) if (use, size) in ledger.pool else None
+        return ledger.reuse(use, size) if alike else None

@@ -3,22 +3,19 @@
 from heapq import heappop, heappush
 
 from taskgraph.engine.issuing import Issuer
-from taskgraph.engine.memory.admission import Admission, Delay
+from taskgraph.engine.memory.admission import Delay
 from taskgraph.engine.memory.residency import Residency
 from taskgraph.engine.segments import Scope, Segment
 
 
 class Turns:
-    def __init__(self, admission: Admission, residency: Residency, issuer: Issuer) -> None:
+    def __init__(self, residency: Residency, issuer: Issuer) -> None:
         self._residency, self._issuer = residency, issuer
-        self._queues = admission.queues
-        self._turns, self._short, self._new = (
-            self._queues[each] for each in (Delay.TURN, Delay.SHORT, Delay.NEW)
+        self._queues = residency.admission.queues
+        self._turns, self._short, self._new = map(
+            self._queues.__getitem__, (Delay.TURN, Delay.SHORT, Delay.NEW)
         )
-        self._delays: dict[Scope, Delay] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._delays)
+        self.delays: dict[Scope, Delay] = {}
 
     def try_now(self, segment: Segment) -> Delay | None:
         """Issue a segment that has nothing ready ahead of it, without waiting for a turn."""
@@ -33,7 +30,7 @@ class Turns:
         if (segment.returned or express) and self._issuer.issue(segment, express) in (None, Delay.PARKED):
             return
         heappush(scope.ready, (segment.first, segment))
-        if scope.ready[0][1] is segment and self._delays.get(scope) is not Delay.NEW:
+        if scope.ready[0][1] is segment and self.delays.get(scope) is not Delay.NEW:
             self.wake(scope)
 
     def wake(self, scope: Scope) -> None:
@@ -43,7 +40,7 @@ class Turns:
 
     def take_one(self) -> bool:
         """Give a scope its turn. Returns False if none can use one."""
-        if not self._delays or self._issuer.is_full():
+        if self._issuer.is_full():
             return False
         for queue in (self._short, self._new):
             if queue and self._take_turn(next(iter(queue))):
@@ -66,7 +63,9 @@ class Turns:
             scope = next(iter(queue))
             # Spilling to get past the scope's own step would only pile its data up on the host.
             passes_a_step = scope.steps_running and scope.ready[0][1].earlier is not None
-            if not passes_a_step and (self._take_turn(scope) or self._issuer.has_work()):
+            if not passes_a_step and (
+                self._take_turn(scope) or any(each.is_busy for each in self._issuer.devices)
+            ):
                 return True
             if scope in queue:
                 queue.move_to_end(scope)
@@ -86,9 +85,9 @@ class Turns:
         return delay in (None, Delay.PARKED, Delay.TURN) or segment.next > before
 
     def _queue(self, scope: Scope, delay: Delay | None) -> None:
-        if (before := self._delays.get(scope)) is delay:
+        if (before := self.delays.get(scope)) is delay:
             return
         if before is not None:
-            del self._queues[before][scope], self._delays[scope]
+            del self._queues[before][scope], self.delays[scope]
         if delay is not None:
-            self._queues[delay][scope], self._delays[scope] = None, delay
+            self._queues[delay][scope], self.delays[scope] = None, delay

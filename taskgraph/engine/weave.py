@@ -1,11 +1,13 @@
 """Lays out a wave: which copies go beside which kernels."""
 
-from taskgraph.engine.batches import Move, Operation
+import math
+
+from taskgraph.engine.batches import BESIDE, Operation
 
 _SHARE_ALIGNMENT = 1 << 16
 
 
-def weave(kernels: list[Operation], long: list[int], copies: list[Move]) -> list[Operation]:
+def weave(kernels: list[Operation], long: list[int], copies: list[Operation]) -> list[Operation]:
     """Put an equal share of the copies before each long kernel.
 
     A kernel that depends on the one before it waits for all copies in front of it too, so one
@@ -14,26 +16,17 @@ def weave(kernels: list[Operation], long: list[int], copies: list[Move]) -> list
     shares: dict[int, list[Operation]] = {index: [] for index in long}
     places = list(shares)
     for use in ("upload", "download"):
-        moves = [move for move in copies if use in (move.source.use, move.target.use)]
-        share = -(-sum(move.nbytes for move in moves) // len(places) // _SHARE_ALIGNMENT) * _SHARE_ALIGNMENT
-        placed = 0
-        for move in moves:
+        moves = [move for move in copies if use in (move[2].use, move[4].use)]
+        share, placed = _aligned(sum(move[-1] for move in moves) / len(places)), 0
+        for _, tag, source, source_start, target, start, nbytes in moves:
             done = 0
-            while done < move.nbytes:
-                room = -(-(share - placed % share) // _SHARE_ALIGNMENT) * _SHARE_ALIGNMENT
-                part = min(move.nbytes - done, room)
-                share_of_it = Move(
-                    move.tag,
-                    move.source,
-                    move.source_start + done,
-                    move.target,
-                    move.start + done,
-                    part,
-                    True,
-                )
-                shares[places[min(placed // share, len(places) - 1)]].append(share_of_it)
+            while done < nbytes:
+                part = min(nbytes - done, _aligned(share - placed % share))
+                beside = BESIDE, tag, source, source_start + done, target, start + done, part
+                shares[places[min(placed // share, len(places) - 1)]].append(beside)
                 done, placed = done + part, placed + part
-    woven: list[Operation] = []
-    for index, kernel in enumerate(kernels):
-        woven += [*shares.get(index, ()), kernel]
-    return woven
+    return [each for index, kernel in enumerate(kernels) for each in (*shares.get(index, ()), kernel)]
+
+
+def _aligned(nbytes: float) -> int:
+    return math.ceil(nbytes / _SHARE_ALIGNMENT) * _SHARE_ALIGNMENT

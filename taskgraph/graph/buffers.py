@@ -26,18 +26,14 @@ _name_of = lru_cache(operator.attrgetter("name"))  # NumPy works it out anew eac
 class Owner:
     """The scope or graph that a buffer or an event belongs to."""
 
-    __slots__ = ("closed", "family", "inherited", "is_shared", "parent", "storages")
+    closed = False
+    is_shared = False
+    """Another scope has used one of its buffers or events."""
 
-    def __init__(self, family: object, parent: "Owner | None" = None) -> None:
+    def __init__(self, family: object) -> None:
         self.family = family
         """The same for a scheduler and all its scopes, which may use each other's buffers."""
-        self.parent = parent
-        self.closed = False
         self.storages: dict[Storage, None] = {}
-        self.is_shared = False
-        """Another scope has used one of its buffers or events."""
-        self.inherited: dict[Any, Any] | None = None
-        """Its own failure for each of another scope that has reached it, so that each is raised once."""
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -94,6 +90,9 @@ class Access:
         return not self.reads and self.stop - self.start == self.storage.nbytes
 
 
+_UNUSED: tuple[Access, ...] = ()
+
+
 class Buffer:
     """An array on the device, or a view of some of its rows. Made by `buffer` or `upload`."""
 
@@ -104,7 +103,6 @@ class Buffer:
         "_need",
         "_reading",
         "_release",
-        "_shape",
         "_start",
         "_stop",
         "_storage",
@@ -115,7 +113,7 @@ class Buffer:
     def __init__(
         self,
         storage: Storage,
-        shape: tuple[int, ...],
+        form: tuple[np.dtype[Any], tuple[int, ...]],
         start: int,
         stop: int,
         base: "Buffer | None" = None,
@@ -124,21 +122,18 @@ class Buffer:
         """`release` is called when the handle goes, inside a finalizer and on any thread."""
         self._storage = storage
         self._base = base
-        self._shape = shape
-        self._form = storage.dtype, shape
+        self._form = form
         self._start = start
         self._stop = stop
-        self._reading: tuple[Access, ...] = ()
-        self._writing: tuple[Access, ...] = ()
-        self._updating: tuple[Access, ...] = ()
+        self._reading = self._writing = self._updating = _UNUSED
         ordinary = stop > start and (base is None or not (start % ANY_ALIGNMENT or stop % 4))
-        self._need = storage.nbytes + 3 if ordinary and not storage.adopted else NEVER
+        self._need: int = (stop + 3 if base is None else base._need) if ordinary else NEVER
         """Bytes to count for a quick check of a node. What may need a closer look counts as huge."""
         self._release = release
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._shape
+        return self._form[1]
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -146,7 +141,7 @@ class Buffer:
 
     @property
     def size(self) -> int:
-        return math.prod(self._shape)
+        return math.prod(self._form[1])
 
     @property
     def nbytes(self) -> int:
@@ -158,9 +153,9 @@ class Buffer:
 
     def __getitem__(self, rows: slice | SupportsIndex) -> "Buffer":
         """A view of the rows `a:b`, or of one row."""
-        if not self._shape:
+        if not self.shape:
             raise UsageError("a 0-d buffer has no rows to take a view of")
-        length, *inner = self._shape
+        length, *inner = self.shape
         try:
             picked = range(length)[rows if isinstance(rows, slice) else operator.index(rows)]
         except IndexError:
@@ -175,12 +170,12 @@ class Buffer:
             raise UsageError(f"a view is a run of whole rows, as in buffer[a:b]; {rows!r} is not")
         row = math.prod(inner) * self.dtype.itemsize
         start = self._start + first * row
-        return Buffer(self._storage, shape, start, start + count * row, self._base or self)
+        return Buffer(self._storage, (self.dtype, shape), start, start + count * row, self._base or self)
 
     def __iter__(self) -> Iterator["Buffer"]:
-        if not self._shape:
+        if not self.shape:
             raise UsageError("a 0-d buffer has no rows to iterate over")
-        return (self[row] for row in range(self._shape[0]))
+        return (self[row] for row in range(self.shape[0]))
 
     def _use(self, reads: bool, writes: bool) -> tuple[Access, ...]:
         """The accesses of a node that uses only this. They are kept, since later nodes can share them."""
@@ -204,7 +199,7 @@ class Buffer:
             release, storage = self._release, self._storage
         except AttributeError:  # an interrupt can leave a handle half made
             return
-        if release is not None and storage.freed is None:
+        if release is not None and storage.freed is None and not storage.owner.closed:
             storage.freed = storage.origin
             release(storage)
 
@@ -213,7 +208,7 @@ class Buffer:
         name = f" {storage.name!r}" if storage.name else ""
         state = "freed, " if storage.freed or storage.owner.closed else "view, " if self._base else ""
         return (
-            f"<Buffer{name} {self.dtype.name}{list(self._shape)}, {format_bytes(self.nbytes)}, "
+            f"<Buffer{name} {self.dtype.name}{list(self.shape)}, {format_bytes(self.nbytes)}, "
             f"{state}declared at {place(storage.origin)}>"
         )
 

@@ -1,7 +1,7 @@
-"""The kinds of node. A node says what to do and what it touches; it holds no progress."""
+"""The kinds of node. A node says what to do and what it touches, and in the end how that went."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
@@ -29,6 +29,15 @@ class Node:
     origin: Origin
     accesses: tuple[Access, ...]
 
+    # It gets these as it is declared. Those of type Any are the engine's, which lies above this folder.
+    owner: Any = field(init=False)
+    after: Sequence["Node"] = field(init=False)
+    id: int = field(init=False)
+    outcome: Any = field(init=False)
+    """False while its event is pending, then True or a `Failure`."""
+    segment: Any = field(init=False)
+    """None once it touches nothing any more."""
+
     @property
     def name(self) -> str:
         return self._default_name() if self.given_name is None else str(self.given_name)
@@ -53,10 +62,17 @@ class Node:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Upload(Node):
-    kind = "copy_in"
+class _Shaped(Node):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+
+    def parts(self, array: Any) -> Parts:
+        return self.given_name, self.origin, self.accesses, self.shape, self.dtype, array
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Upload(_Shaped):
+    kind = "copy_in"
     source: Array | Function | Input
 
     def host_arrays(self) -> Sequence[tuple[Array, bool, bool]]:
@@ -64,10 +80,8 @@ class Upload(Node):
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Download(Node):
+class Download(_Shaped):
     kind = "copy_out"
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
     target: Array | Function | Output | None
     """None asks for a new array."""
     answer: Any = None
@@ -80,11 +94,15 @@ class Download(Node):
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Transfer(Node):
+class WithArray(Node):
+    region: Region | None
+    """A transfer's array. A function or a user event has none, until its result turns out to be an array."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Transfer(WithArray):
     """An `Upload` or a `Download` as the engine sees it, without the user's array or function."""
 
-    region: Region | None
-    """None if a function takes the array's place."""
     private: bool = False
     """The array is a snapshot or a new result, which no other node can touch."""
 
@@ -155,13 +173,13 @@ class Host(Node):
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Step(Node):
+class Step(WithArray):
     """A `Host` as the engine sees it."""
 
     kind = "host"
-    regions: list[Region]
-    passed: Sequence[int] = ()
-    """The ids of the unfinished nodes whose results it gets."""
+    arguments: list[Region]
+    passed: list[WithArray]
+    """The nodes whose results it gets."""
 
 
 def arrays_among(values: Sequence[object]) -> list[Array]:
@@ -182,7 +200,7 @@ def arrays_among(values: Sequence[object]) -> list[Array]:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Signal(Node):
+class Signal(WithArray):
     """Finishes when it is told to."""
 
     kind = "event"
@@ -211,8 +229,8 @@ class Join(Node):
     kind = "wait"
     leaving: int | None = None
     """Waits only until no more than this many nodes are pending."""
-    cancels: bool = False
-    """Drops what is unsubmitted, and waits only for the transfer functions under way."""
+    failures: Sequence[tuple[Any, Node]] = ()
+    """Those of its scope that nobody had seen when it ended."""
 
 
 def has_function(node: Node) -> bool:

@@ -7,6 +7,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
@@ -38,10 +39,8 @@ Counts = int | Sequence[int]
 class Handle:
     """What a verb returns: something that later nodes can be declared after."""
 
-    __slots__ = ("_owner",)
-    _owner: Owner
-    _stands_for: Any = None
-    """The handle that nodes wait for in its place."""
+    __slots__ = ("_node",)
+    _node: Node
 
 
 E = TypeVar("E", bound=Handle)
@@ -60,17 +59,20 @@ class Verbs(ABC, Generic[E]):
         """Raise if it cannot be declared here."""
 
     @abstractmethod
-    def _declare(self, node: Node, after: Sequence[E]) -> E:
+    def _declare(self, node: Node, after: Sequence[Node]) -> E:
         """Add a node that has been checked, and holds none of the user's objects."""
 
-    @abstractmethod
-    def _declare_upload(self, parts: Parts, after: Sequence[E], copy: bool) -> E: ...
+    def _declare_indirect(self, node: Node, after: Sequence[Node], grid: E) -> E:
+        return self._declare(node, after)
 
     @abstractmethod
-    def _declare_download(self, parts: Parts, after: Sequence[E], answer: Any, counted: bool) -> E: ...
+    def _declare_upload(self, parts: Parts, after: Sequence[Node], copy: bool) -> E: ...
 
     @abstractmethod
-    def _declare_host(self, node: Host, after: Sequence[E]) -> E: ...
+    def _declare_download(self, parts: Parts, after: Sequence[Node], answer: Any, counted: bool) -> E: ...
+
+    @abstractmethod
+    def _declare_host(self, node: Host, after: Sequence[Node], inputs: Sequence[E]) -> E: ...
 
     @abstractmethod
     def _accept(self, storage: Storage) -> None:
@@ -80,17 +82,19 @@ class Verbs(ABC, Generic[E]):
         self, shape: Counts, dtype: DTypeLike, *, name: str | None = None, device: int | None = None
     ) -> Buffer:
         """An array on the device. It takes memory at first use, and reads as zeros until written."""
-        dimensions, element = layout(shape, dtype)
-        nbytes = math.prod(dimensions) * element.itemsize
-        if len(dimensions) > 4 or not nbytes:
-            _check_possible(dimensions, element)
+        key: Any = dtype
+        try:
+            known = _known_form(key, *shape) if type(shape) is tuple else _known_form(key, shape)
+        except (TypeError, UsageError):  # a list cannot be a key, and an error should quote what was given
+            known = None
+        form, nbytes = known or _form(shape, dtype)
         if device is not None and (not isinstance(device, int | np.integer) or device < 0):
             raise UsageError(f"device= is an index into the scheduler's list of devices, not {device!r}")
         storage = Storage(
-            dimensions, element, nbytes, None if name is None else str(name), caller(), self._owner, device
+            form[1], form[0], nbytes, None if name is None else str(name), caller(), self._owner, device
         )
         self._accept(storage)
-        return Buffer(storage, dimensions, 0, nbytes, None, self._release)
+        return Buffer(storage, form, 0, nbytes, None, self._release)
 
     def upload(
         self, array: ArrayLike, *, copy: bool = False, name: str | None = None, device: int | None = None
@@ -121,7 +125,7 @@ class Verbs(ABC, Generic[E]):
         A function is called once, to fill a zeroed array of the buffer's shape and dtype.
         """
         accesses = self._use(buffer, False, True)
-        earlier = () if after is None else self._events(after)
+        earlier = () if after is None else self._nodes(after)
         dtype, shape = buffer._form
         if type(source) is np.ndarray or not (isinstance(source, Input | Handle) or callable(source)):
             source = as_source(source, shape, dtype)
@@ -155,7 +159,7 @@ class Verbs(ABC, Generic[E]):
             storage = access.storage
             if storage.owner is not self._owner or storage.freed:
                 self._check_usable(storage)
-        earlier = () if after is None else self._events(after)
+        earlier = () if after is None else self._nodes(after)
         if type(threads) is int and threads >= 0:
             widest = count = -(-threads // launch.width)
             if (grid := launch.last_grid)[0] != count:
@@ -163,7 +167,8 @@ class Verbs(ABC, Generic[E]):
         elif isinstance(workgroups, Buffer):
             node = Compute(name, caller(), accesses, launch, call._values, (1, 1, 1), 1, True)
             self._check_node(node)
-            return self._declare(node, (self._fetch_grid(workgroups), *earlier))
+            fetched = self._fetch_grid(workgroups)
+            return self._declare_indirect(node, (fetched._node, *earlier), fetched)
         else:
             x, y, z = grid = _grid(workgroups, "workgroups") if threads is None else _grid(threads, "threads")
             if threads is not None:
@@ -200,7 +205,7 @@ class Verbs(ABC, Generic[E]):
         (dtype, shape), answer = buffer._form, None
         if not (out is None or type(out) is Output or callable(out)):
             out, answer = as_target(out, shape, dtype), out
-        earlier = () if after is None else self._events(after)
+        earlier = () if after is None else self._nodes(after)
         return self._declare_download((name, caller(), accesses, shape, dtype, out), earlier, answer, True)
 
     def copy(
@@ -210,7 +215,7 @@ class Verbs(ABC, Generic[E]):
         accesses = self._use(source, True, False) + self._use(into, False, True)
         check_same_form(source, into.shape, into.dtype)
         self._check_node(node := Copy(name, caller(), accesses))
-        return self._declare(node, self._events(after))
+        return self._declare(node, self._nodes(after))
 
     def fill(
         self, buffer: Buffer, value: Any, *, after: E | Iterable[E] | None = None, name: str | None = None
@@ -219,7 +224,7 @@ class Verbs(ABC, Generic[E]):
         accesses = self._use(buffer, False, True)
         pattern = fill_pattern(value, buffer.shape, buffer.dtype)
         self._check_node(node := Fill(name, caller(), accesses, pattern))
-        return self._declare(node, self._events(after))
+        return self._declare(node, self._nodes(after))
 
     def free(self, buffer: Buffer, *, after: E | Iterable[E] | None = None, name: str | None = None) -> E:
         """Release a buffer once its declared uses, and `after`, have ended in any way."""
@@ -229,7 +234,7 @@ class Verbs(ABC, Generic[E]):
         if storage.owner is not self._owner:
             self._check_family(storage)
         node = Free(name, caller(), buffer._writing or buffer._use(False, True))
-        event = self._declare(node, () if after is None else self._events(after))
+        event = self._declare(node, () if after is None else self._nodes(after))
         storage.freed = storage.freed or node.origin
         return event
 
@@ -253,7 +258,7 @@ class Verbs(ABC, Generic[E]):
         arguments = tuple(ResultOf(next(positions)) if isinstance(arg, Handle) else arg for arg in args)
         name = getattr(function, "__name__", None) if name is None else name
         node = Host(name, caller(), (), function, arguments)
-        return self._declare_host(node, (*self._events(events), *self._events(after)))
+        return self._declare_host(node, (*self._nodes(events), *self._nodes(after)), events)
 
     def _use(self, buffer: Buffer, reads: bool, writes: bool) -> tuple[Access, ...]:
         storage = buffer._storage if type(buffer) is Buffer else _refuse(buffer)
@@ -275,22 +280,22 @@ class Verbs(ABC, Generic[E]):
             raise UsageError(f"{storage} belongs to another scheduler or graph")
         storage.owner.is_shared = True
 
-    def _events(self, after: E | Iterable[E] | None) -> Sequence[E]:
+    def _nodes(self, after: E | Iterable[E] | None) -> Sequence[Node]:
+        if isinstance(after, Handle) and (node := after._node).owner is self._owner:
+            return (node,)
         if after is None:
             return ()
-        if isinstance(after, Handle) and after._owner is self._owner:
-            return (after._stands_for or after,)
         several = not isinstance(after, Handle | Buffer) and isinstance(after, Iterable)
         events: tuple[Any, ...] = tuple(after) if several else (after,)  # type: ignore[arg-type]
         for event in events:
             if not isinstance(event, Handle):
                 hint = ". Uses of a buffer are ordered without it" if isinstance(event, Buffer) else ""
                 raise UsageError(f"after= takes an event or several, not {type(event).__name__}{hint}")
-            if event._owner.family is not self._owner.family:
+            if (owner := event._node.owner).family is not self._owner.family:
                 raise UsageError(f"{event!r} belongs to another scheduler or graph")
-            if event._owner is not self._owner:
-                event._owner.is_shared = True
-        return [event._stands_for or event for event in events]
+            if owner is not self._owner:
+                owner.is_shared = True
+        return [event._node for event in events]
 
 
 def check_same_form(buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -301,11 +306,21 @@ def check_same_form(buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any]
         )
 
 
-def _check_possible(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def _form(shape: Any, dtype: Any) -> tuple[tuple[np.dtype[Any], tuple[int, ...]], int]:
+    """A buffer's dtype and shape, and its bytes."""
+    dimensions, element = layout(shape, dtype)
+    nbytes = math.prod(dimensions) * element.itemsize
     try:
-        np.broadcast_to(np.empty((), dtype), shape)
+        if len(dimensions) > 4 or not nbytes:
+            np.broadcast_to(np.empty((), element), dimensions)
     except (ValueError, OverflowError) as error:
-        raise UsageError(f"NumPy cannot make an array of the shape {shape}: {error}") from None
+        raise UsageError(f"NumPy cannot make an array of the shape {dimensions}: {error}") from None
+    return (element, dimensions), nbytes
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _known_form(dtype: Any, *lengths: Any) -> tuple[tuple[np.dtype[Any], tuple[int, ...]], int]:
+    return _form(lengths, dtype)
 
 
 def _refuse(buffer: object) -> NoReturn:

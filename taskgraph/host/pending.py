@@ -5,15 +5,16 @@ Those are kept in a sorted list. Anything else goes to `HostOrder`, along with t
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
 from taskgraph.host.forms import Region
 from taskgraph.host.regions import HostOrder
 
-Conflicts = tuple[Sequence[int], Sequence[int]]
+N = TypeVar("N", bound=Hashable)
+Conflicts = tuple[Sequence[N], Sequence[N]]
 """The nodes to wait for, and those of them that wrote what is read."""
 
-_NONE: Conflicts = (), ()
 _SPARE_RUNS = 4096  # unused ones are kept, since a loop is likely to come back to them
 
 
@@ -22,26 +23,26 @@ class _Run:
 
     def __init__(self, end: int) -> None:
         self.end = end
-        self.writer: tuple[int, Region] | None = None
-        self.readers: dict[int, Region] = {}
+        self.writer: tuple[Any, Region] | None = None
+        self.readers: dict[Any, Region] = {}
 
 
-class PendingAccesses:
+class PendingAccesses(Generic[N]):
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._runs: dict[int, _Run] = {}
-        self._used: dict[int, tuple[_Run, ...]] = {}
-        self._others: HostOrder[int] = HostOrder()
+        self._used: dict[N, tuple[_Run, ...]] = {}
+        self._others: HostOrder[N] = HostOrder()
         self._low = self._high = 0
         """Bounds of all the others."""
 
     def __len__(self) -> int:
         return len(self._used)
 
-    def add(self, node: int, region: Region, reads: bool, writes: bool) -> Conflicts:
+    def add(self, node: N, region: Region, reads: bool, writes: bool) -> Conflicts[N] | None:
         form, start = region.form, region.address
         if not form.nbytes:
-            return _NONE
+            return None
         end = start + form.high
         run = self._runs.get(start)
         if not form.solid or (start < self._high and self._low < end):
@@ -54,25 +55,23 @@ class PendingAccesses:
                 run.writer = node, region
             else:
                 run.readers[node] = region
-            return _NONE
+            return None
         writers = [run.writer[0]] if run.writer and run.writer[0] != node else ()
         if not writes:
             run.readers[node] = region
-            return writers, writers
-        run.writer = node, region
-        if not run.readers:
-            return writers, writers if reads else ()
-        readers, run.readers = run.readers, {}
+            return (writers, writers) if writers else None
+        run.writer, readers, run.readers = (node, region), run.readers, {}
         readers.pop(node, None)
-        return [*writers, *readers], writers if reads else ()
+        return ([*writers, *readers], writers if reads else ()) if writers or readers else None
 
     def is_written(self, region: Region) -> bool:
         """Whether a pending node writes any of it."""
-        _, writers = self.add(0, region, True, False)
-        self.remove([0])
-        return bool(writers)
+        reader: Any = object()
+        found = self.add(reader, region, True, False)
+        self.remove([reader])
+        return found is not None
 
-    def remove(self, nodes: Iterable[int]) -> None:
+    def remove(self, nodes: Iterable[N]) -> None:
         used = self._used
         for node in filter(used.__contains__, nodes) if used else ():
             for run in used.pop(node):
@@ -114,12 +113,13 @@ class PendingAccesses:
         del starts[overlapping]
         return moved
 
-    def _add_other(self, node: int, region: Region, reads: bool, writes: bool) -> Conflicts:
+    def _add_other(self, node: N, region: Region, reads: bool, writes: bool) -> Conflicts[N] | None:
         self._move_to_others(region.address + region.form.low, region.address + region.form.high)
         self._used.setdefault(node, ())
         return self._register(node, region, reads, writes)
 
-    def _register(self, node: int, region: Region, reads: bool, writes: bool) -> Conflicts:
+    def _register(self, node: N, region: Region, reads: bool, writes: bool) -> Conflicts[N] | None:
         low, high = region.address + region.form.low, region.address + region.form.high
         self._low, self._high = min(self._low, low) if self._high else low, max(self._high, high)
-        return self._others.add(node, region.view(), writes, reads)
+        found = self._others.add(node, region.view(), writes, reads)
+        return found if found[0] else None

@@ -68,21 +68,13 @@ class Program:
         for storage, position in last_uses.items():
             if storage not in signature.names:
                 self.dying.setdefault(position, []).append(storage)
-        self.on_host = [
-            at
-            for at, index in enumerate(self.order)
-            if isinstance(self.nodes[index], Upload | Download | Host)
-        ]
-        """The positions of the nodes that hold the user's arrays or functions."""
-        self.needed = {
-            earlier for at, after in self.after.items() if self._takes_results(at) for earlier in after
-        }
-        self.needed |= {at for at in self.after if self._takes_results(at)}
-        """The positions of the nodes that take other nodes' results, and of those others."""
-
-    def _takes_results(self, position: int) -> bool:
-        node = self.nodes[self.order[position]]
-        return isinstance(node, Host) or (isinstance(node, Compute) and node.indirect)
+        self.with_payloads = [at for at, index in enumerate(self.order) if _has_payload(self.nodes[index])]
+        """The positions of the nodes that hold the user's arrays or functions, or take a result."""
+        self.with_edges = {*self.after, *(earlier for after in self.after.values() for earlier in after)}
+        """The positions at either end of an `after`."""
+        firsts = {index: at for at, index in reversed(list(enumerate(self.order)))}
+        self.repeats = set(range(len(self.order))).difference(firsts.values())
+        """The positions whose node an earlier one has too."""
 
     def _upload(self, storage: Storage) -> Storage:
         name, stand_in = self.signature.names[storage], dataclasses.replace(storage)
@@ -100,6 +92,10 @@ class Program:
             )
         )
         return stand_in
+
+
+def _has_payload(node: Node) -> bool:
+    return isinstance(node, Upload | Download | Host) or (isinstance(node, Compute) and node.indirect)
 
 
 def _uses(node: Node) -> object:

@@ -110,9 +110,9 @@ class Signature:
             else (_memory_of(inputs[name]), False)
             for name in self.used
         ]
-        order = PendingAccesses()
+        order: PendingAccesses[int] = PendingAccesses()
         return any(
-            order.add(index, Region(array, array.dtype, False), True, writes)[0]
+            order.add(index, Region(array, array.dtype, False), True, writes)
             or self._meets_own_arrays(array, writes)
             for index, (arrays, writes) in enumerate(values)
             for array in arrays

@@ -49,6 +49,16 @@ class Stats:
         return format_seconds(value) if name.endswith("_time") else f"{value:,}"
 
 
+def total(each: Sequence[Stats], peak: int) -> Stats:
+    """Of several devices. Their peaks may have come at different times, so that of all is given."""
+    counters = [counter.name for counter in fields(Stats) if counter.type in (int, float)]
+    sums = {name: sum(getattr(stats, name) for stats in each) for name in counters} | {
+        "peak_device_bytes": peak
+    }
+    names, executor = ", ".join(stats.device for stats in each), max(stats.executor for stats in each)
+    return Stats(**sums, device=names, devices=tuple(each), executor=executor)
+
+
 class Memory(list[LiveBuffer]):
     """The buffers that have not been freed, the largest first."""
 

@@ -5,7 +5,6 @@ import random
 
 import taskgraph as tg
 from taskgraph.driver.simulation import Simulation
-from taskgraph.engine.protocol import Setting
 from tests.engine.programs import STAND_INS, assert_matches, declare, new_host, random_limit, random_program
 
 
@@ -20,10 +19,14 @@ class Checked(Simulation):
     def step(self):
         stepped = super().step()
         for device in self.engine.devices:
-            device.ledger.validate()
-            blocks = list(device.resident.values())
-            idle = {block for alike in device.ledger.pool.values() for block in alike}
-            assert len(set(blocks)) == len(blocks) and idle.isdisjoint(blocks)
+            ledger, blocks = device.ledger, list(device.resident.values())
+            idle = [
+                block for by_size in ledger.pool.values() for alike in by_size.values() for block in alike
+            ]
+            overhead = 0 if self.engine.closed else device.tuning.overhead
+            assert ledger.held == overhead + sum(block.size for block in ledger.blocks) <= ledger.limit
+            assert len(set(idle)) == len(idle) and ledger.idle_bytes == sum(block.size for block in idle)
+            assert len(set(blocks)) == len(blocks) and set(idle).isdisjoint(blocks)
             assert self.engine.closed or device.ledger.live == sum(block.size for block in blocks)
         return stepped
 
@@ -40,14 +43,13 @@ class Checked(Simulation):
             pass
         engine = self.engine
         flow, contents = engine.flow, engine.contents
-        assert (flow.root.pending, engine.admission.promised, len(flow.host)) == (0, 0, 0)
-        assert not (flow.unfinished or flow.dependents or flow.watchers or self.tables.tickets)
+        assert (self.root.pending, engine.admission.promised, len(flow.host)) == (0, 0, 0)
+        assert not (self.root.segments or engine.steps or self.tables.payloads or self.tables.waiters.waiting)
         assert not (engine.hazards.users or contents.backups or contents.faults or contents.late_uses)
         assert not (contents.abandoned or contents.pinned or contents.lent)
-        assert not flow.scopes
         for device in engine.devices:
             assert (device.resident, device.ledger.live, device.ledger.borrowed) == ({}, 0, 0)
-        self.send(Setting("closing", True))
+        self.do(self.engine.close)
         while self.step():
             pass
         assert [device.held for device in self.devices] == [0] * len(self.devices)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import typing
 from enum import Enum
 
 import numpy as np
@@ -10,13 +9,15 @@ import pytest
 import wgpu
 
 import taskgraph as tg
-from taskgraph.engine import protocol as p
+from taskgraph.engine.batches import KERNEL
 from taskgraph.graph.launches import Launch, Shader
+from taskgraph.graph.nodes import Send
+from taskgraph.graph.origin import INTERNAL
 from taskgraph.host.forms import Form, Region
 from tests.api.support import PATIENCE, Blocker
 from tests.engine.programs import assert_matches, declare, mix, new_host, random_program
 from tests.engine.simulated import Checked
-from tests.engine.tapped import REQUESTS, tapped
+from tests.engine.tapped import INPUTS, REQUESTS, tapped
 
 
 def foreign(root):
@@ -43,15 +44,15 @@ class Inspector:
         self.heard, self.found = set(), set()
 
     def hear(self, what, value):
-        self.heard.add(type(value) if what == "tell" else what)
+        self.heard.add(what)
         self.found.update(f"{what}: {way}" for way in foreign(value))
 
 
 def test_the_search_finds_what_is_hidden():
     array = np.zeros(4)
-    assert not foreign(p.Returned(1, None, Region(array, array.dtype, True)))
+    assert not foreign(Send(None, INTERNAL, (), Region(array, array.dtype, True)))
     for hidden in (array, print, lambda: None, wgpu.gpu):
-        assert len(foreign(p.Abandon([{"key": (hidden,)}]))) == 1
+        assert len(foreign(Send([{"key": (hidden,)}], INTERNAL, (), None))) == 1
 
 
 def test_all_that_crosses_is_plain():
@@ -60,8 +61,8 @@ def test_all_that_crosses_is_plain():
         on_real_wgpu()
         in_trouble()
     assert not inspector.found
-    # A kernel is `Refused` only among unlike adapters.
-    assert inspector.heard >= {*typing.get_args(p.Message), *REQUESTS} - {p.Refused}
+    # A kernel is `refused` only among unlike adapters.
+    assert inspector.heard >= {*INPUTS, *REQUESTS} - {"refused"}
 
 
 def test_a_shader_is_plain():
@@ -69,7 +70,7 @@ def test_a_shader_is_plain():
 
     def hear(what, value):
         if what == "submit":
-            launches.extend(each[1] for each in value[0].operations if isinstance(each, tuple))
+            launches.extend(each[2] for each in value[0].operations if each[0] == KERNEL)
 
     with tapped(hear):
         scope = Checked(0).scope
@@ -91,8 +92,8 @@ def on_real_wgpu():
         own = gpu.adopt(gpu.wgpu_device().create_buffer(size=16, usage=usage), 4, np.uint32)
         counts = gpu.upload(np.ones(3, np.uint32), copy=True)
         gpu.compute(mix(a=counts, b=own, k=1), workgroups=counts)
-        with gpu.lend(own):
-            pass
+        with gpu.lend(own), pytest.raises(tg.WaitTimeoutError):
+            gpu.wait_sync(0.01)
         kept, blocker = [], Blocker()
         gpu.copy_out(counts, kept.append).result()
         kept.clear()

@@ -1,14 +1,13 @@
 """The engine's requests follow from its inputs alone: a pickled log of those gives them again."""
 
 import contextlib
-import dataclasses
 import io
 import pickle
 
 import pytest
 
 import taskgraph as tg
-from taskgraph.engine.batches import Batch, Block, Move, Paint
+from taskgraph.engine.batches import Batch, Block
 from taskgraph.engine.core import Engine
 from taskgraph.engine.failures import Failure
 from taskgraph.graph.buffers import Owner, Storage
@@ -29,7 +28,7 @@ class Transcript:
     def add(self, name, arguments):
         self.requests.append((name, self._plain(arguments)))
         if name == "failed":
-            self.failures.append(arguments[-1])
+            self.failures.append(arguments[0].outcome)
 
     def _plain(self, value):
         match value:
@@ -38,17 +37,17 @@ class Transcript:
             case Batch():
                 work = value.staging, value.fills, value.checks, value.operations, value.drains
                 return value.device, value.express, value.number, value.follows, self._plain(work)
-            case Move() | Paint():
-                return self._plain([getattr(value, field.name) for field in dataclasses.fields(value)])
             case Block():
                 return self._number(value), value.device, value.use, value.size
             case Failure():
-                return self._number(value), value.kind, value.reason, str(value.culprit)
+                return self._number(value), value.kind, value.message
             case Region():
                 return value.address, value.form.shape, value.form.strides
             case Launch() | Shader():
                 return value.key
-            case Node() | Owner() | Storage():
+            case Node():
+                return self._number(value), value.id, self._plain(value.outcome)
+            case Owner() | Storage():
                 return self._number(value)
         return value
 
@@ -87,9 +86,9 @@ class Replay(pickle.Unpickler):
     def run(self):
         engine = Engine(*self.load()[1], Answering(self._answer))
         while self._file.tell() < self._size:
-            what, message = self.load()
+            what, arguments = self.load()
             assert what != "answer", f"{self._expected[len(self.transcript.requests)]} was not asked for"
-            engine.tell(message) if what == "tell" else engine.advance()
+            getattr(engine, what)(*arguments)
         assert engine.closed and self.transcript.requests == self._expected
 
     def persistent_load(self, name):

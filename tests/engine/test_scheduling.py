@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import taskgraph as tg
+from taskgraph.engine.batches import KERNEL
 from taskgraph.engine.states import READY
 from tests.engine.moves import counted_moves
 from tests.engine.programs import mix, mix_on_host
@@ -27,7 +28,7 @@ class Watched(Checked):
         device, submit = self.devices[0], self.devices[0].submit
 
         def watch(batch):
-            self.posted += [name_of(each[-1][0]) for each in batch.operations if isinstance(each, tuple)]
+            self.posted += [name_of(each[-1][0]) for each in batch.operations if each[0] == KERNEL]
             submit(batch)
 
         device.submit = watch

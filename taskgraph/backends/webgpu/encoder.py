@@ -9,12 +9,11 @@ import functools
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from taskgraph.backends.limits import PARAMETER_BYTES
 from taskgraph.backends.webgpu.bindings import Bindings
 from taskgraph.backends.webgpu.lists import CLEAR, COPY, DISPATCH, END_PASS, SUBMIT, Lists
-from taskgraph.engine.batches import Block, Operation, Paint, Span
+from taskgraph.engine.batches import BESIDE, KERNEL, PAINT, Block, Operation, Span
 from taskgraph.graph.kernels import Kernel, launch_of
 from taskgraph.graph.launches import Launch
 from taskgraph.units import ANY_ALIGNMENT, KiB, MiB
@@ -42,27 +41,29 @@ class Encoder:
     def encode(self, operations: Sequence[Operation], lists: Lists) -> None:
         self._lists, self._submitted, after_kernel = lists, 0, False
         commands, known, handles = lists.commands, self._bindings.known, self._handles
-        operation: Any
         for operation in operations:
-            if (kind := type(operation)) is tuple:
-                tag, launch, spans, (x, y, z), values = operation
+            if (code := operation[0]) == KERNEL:
+                _, tag, launch, spans, (x, y, z), values = operation
                 binding, pad = known.get((launch, spans)) or self._bindings.make(launch, spans)
                 at = self._add_values(pad(*values)) if values else 0
                 commands += DISPATCH, tag, binding, x, y, z, at
                 after_kernel = True
                 continue
-            tag, target, start, nbytes = operation.tag, operation.target, operation.start, operation.nbytes
-            if kind is Paint:
-                self._tag = tag
-                self._paint(target, start, nbytes, operation.pattern)
+            if code == PAINT:
+                _, self._tag, target, start, nbytes, pattern = operation
+                self._paint(target, start, nbytes, pattern)
                 continue
-            source, source_start, beside = operation.source, operation.source_start, operation.beside
-            if beside and after_kernel:
-                # A new pass takes the next kernel's barrier to its start, ahead of this copy.
-                commands += END_PASS, 0, 0, 0, 0, 0, 0
-            if beside or source is target or (source_start | start | nbytes) % 4:
+            _, tag, source, source_start, target, start, nbytes = operation
+            if code == BESIDE:
+                if (
+                    after_kernel
+                ):  # a new pass takes the next kernel's barrier to its start, ahead of this copy
+                    commands += END_PASS, 0, 0, 0, 0, 0, 0
                 self._tag = tag
-                (self._stream if beside else self._move)(source, source_start, target, start, nbytes)
+                self._stream(source, source_start, target, start, nbytes)
+            elif source is target or (source_start | start | nbytes) % 4:
+                self._tag = tag
+                self._move(source, source_start, target, start, nbytes)
             else:
                 commands += COPY, tag, handles[source], source_start, handles[target], start, nbytes
             after_kernel = False

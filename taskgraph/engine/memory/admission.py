@@ -45,7 +45,7 @@ class Admission:
 
     def add(self, segment: Segment, is_counted: Callable[[Storage], bool]) -> None:
         """The segment has to wait. Follow the bytes that it holds, as if its calls ran one at a time."""
-        scope, releases = segment.scope, segment.declared.releases
+        scope, releases = segment.scope, segment.releases
         if scope.newest is None:
             scope.oldest = segment
             scope.base = sum(ledger.live for ledger in self._ledgers) * (scope.own == self._root.pending)
@@ -53,17 +53,16 @@ class Admission:
             scope.newest.later, segment.earlier = segment, scope.newest
         scope.newest = segment
         level, peak, known = scope.level, scope.peak, set()
-        for id, node in enumerate(segment.nodes(segment.next), segment.next):
+        for node in segment.unissued:
             gone = [node.accesses[0].storage] if type(node) is Free else []
             for access in () if gone else node.accesses:
                 if (storage := access.storage) not in known:
                     known.add(storage)
                     level += 0 if storage.adopted or is_counted(storage) else storage.padded
                     peak = max(peak, level)
-            for storage in (*gone, *releases.get(id, ())) if gone or id in releases else ():
-                level -= (
-                    storage.padded if not storage.adopted and (storage in known or is_counted(storage)) else 0
-                )
+            for storage in (*gone, *releases.get(node, ())) if gone or node in releases else ():
+                if not storage.adopted and (storage in known or is_counted(storage)):
+                    level -= storage.padded
         segment.growth, scope.level, scope.peak = level - scope.level, level, peak
         self._promise(scope)
 
@@ -90,9 +89,11 @@ class Admission:
             scope.level = scope.peak = scope.issued_level = 0
         self._promise(scope)
 
-    def has_plenty(self, ledger: Ledger, need: int) -> bool:
-        roomy = ledger.live + need + self.promised <= ledger.capacity * BUFFER_SHARE
-        return roomy and not (self._short or self._new)
+    def plenty(self, segment: Segment, ledger: Ledger) -> float:
+        """The bytes up to which the live buffers can grow for it without a second thought."""
+        if segment.accesses is None:
+            return -1 if self._short or self._new else ledger.capacity * BUFFER_SHARE - self.promised
+        return ledger.capacity * BUFFER_SHARE if segment.scope.started and segment.earlier is None else -1
 
     def may_take(
         self, segment: Segment, ledger: Ledger, need: int, forced: bool, can_wait: bool
@@ -101,7 +102,7 @@ class Admission:
         scope = segment.scope
         if segment.accesses is None:
             # It is tried as it is declared, when nothing is known of what follows.
-            if not self.has_plenty(ledger, need):
+            if ledger.live + need > self.plenty(segment, ledger):
                 return Delay.TURN
             scope.started = True
             return None
@@ -120,9 +121,8 @@ class Admission:
         scope.started = True
         self._promise(scope)
         others_may_free = scope.own < self._root.pending and scope.peak <= self._capacity()
-        return (
-            Delay.SHORT if ledger.live + need > ledger.capacity and others_may_free and not forced else None
-        )
+        is_short = ledger.live + need > ledger.capacity
+        return Delay.SHORT if is_short and others_may_free and not forced else None
 
     def must_spill(self, scope: Scope) -> bool:
         return scope.base + scope.peak > self._capacity()

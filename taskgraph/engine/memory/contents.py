@@ -8,12 +8,13 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from taskgraph.engine.batches import Block, Paint
+from taskgraph.engine.batches import PAINT, Block
 from taskgraph.engine.devices import Device
 from taskgraph.engine.drafts import Draft
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.protocol import Note, Outside
 from taskgraph.graph.buffers import Access, Storage
+from taskgraph.graph.nodes import Node
 from taskgraph.graph.ranges import Ranges
 from taskgraph.host.forms import Region
 
@@ -34,7 +35,7 @@ class Backup:
 
 class Contents:
     def __init__(self, devices: Sequence[Device], outside: Outside) -> None:
-        self._devices, self._outside = devices, outside
+        self.devices, self._outside = devices, outside
         self.backups: dict[Storage, Backup] = {}
         self.faults: Faults = {}
         self.lent: set[Storage] = set()
@@ -42,35 +43,35 @@ class Contents:
         """Being filled by a transfer function, or by another device. Like lent ones, they must not move."""
         self.abandoned: set[Storage] = set()
         """To be dropped after their last use."""
-        self.late_uses: dict[Storage, deque[int]] = {}
+        self.late_uses: dict[Storage, deque[Node]] = {}
         """The nodes whose end a free must wait for, since the order of one device's batches does not."""
         self.tracing = False
         self._tags = itertools.count(-1, -1)
 
     def holders(self, storage: Storage) -> list[Device]:
-        return [device for device in self._devices if storage in device.resident]
+        return [device for device in self.devices if storage in device.resident]
 
     def is_resident(self, storage: Storage) -> bool:
-        return any(storage in device.resident for device in self._devices)
+        return any(storage in device.resident for device in self.devices)
 
     def hold(self, storage: Storage, device: Device, block: Block, cause: int, replaced: bool) -> None:
         """Give the buffer a block, with its content unless that is about to be replaced."""
         device.resident[storage] = block
         device.ledger.live += block.size
         if not replaced:
-            backup, line = self.backups.get(storage), device.line
-            nbytes = 0 if backup is None else backup.region.form.nbytes
-            if backup is not None:
+            line, nbytes = device.line, 0
+            if (backup := self.backups.get(storage)) is not None:
+                nbytes = backup.region.form.nbytes
                 what: Note = "restore" if backup.spilled or backup.device == device.index else "move"
                 line.upload(self._tag(what, storage, device, cause), backup.region, block, 0, nbytes)
             if nbytes < block.size:
-                line.write(block, Paint(0, block, nbytes, block.size - nbytes, b"\0"))
+                line.write(block, (PAINT, 0, block, nbytes, block.size - nbytes, b"\0"))
         if self.tracing:
             self._outside.note("hold", storage, device.line.batch, device.ledger.held)
 
     def adopt(self, storage: Storage) -> None:
         assert storage.home is not None
-        device = self._devices[storage.home]
+        device = self.devices[storage.home]
         if storage not in device.resident:
             block = device.resident[storage] = Block(device.index, "buffer", storage.padded)
             self._outside.adopt(block, storage)
@@ -87,7 +88,7 @@ class Contents:
     def written(self, storage: Storage, device: Device) -> None:
         """Every other copy is out of date."""
         self.backups.pop(storage, None)
-        for other in self._devices:
+        for other in self.devices:
             if other is not device and storage in other.resident:
                 self.remove(storage, other)
 
@@ -104,7 +105,7 @@ class Contents:
 
     def drop(self, storage: Storage) -> None:
         """Nothing will use it again."""
-        for device in self._devices:
+        for device in self.devices:
             if storage in device.resident:
                 self.remove(storage, device)
         if self.backups or self.faults or self.late_uses:

@@ -9,10 +9,11 @@ from taskgraph.engine.failures import Failure
 from taskgraph.engine.hazards import Hazards
 from taskgraph.engine.memory.admission import BUFFER_SHARE, Admission, Delay
 from taskgraph.engine.memory.contents import Contents
+from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Segment
 from taskgraph.errors import MemoryLimitError, UsageError
 from taskgraph.graph.buffers import NEVER, Access, Storage
-from taskgraph.graph.nodes import Send
+from taskgraph.graph.nodes import Node, Send
 from taskgraph.units import RESERVE, format_bytes
 
 Obstacle = Delay | Failure | None
@@ -23,94 +24,90 @@ _MOST_SPARE_BLOCKS = 256
 
 class Residency:
     def __init__(
-        self,
-        devices: Sequence[Device],
-        contents: Contents,
-        hazards: Hazards,
-        admission: Admission,
-        spill: bool,
+        self, contents: Contents, hazards: Hazards, admission: Admission, spill: bool, outside: Outside
     ) -> None:
-        self._devices, self._contents, self._hazards, self._admission = devices, contents, hazards, admission
-        self.spill = spill
+        self.contents, self.hazards, self.admission, self.spill = contents, hazards, admission, spill
+        self._devices, self._outside = contents.devices, outside
+        self.plenty = -1.0
+        """As `Admission.plenty`, for the segment at hand."""
         self.forced = False
         """Nothing else can move, so the segment at hand need not wait its turn."""
         self.may_wait = True
         """Even so, memory that is on loan or that other scopes hold may yet come back."""
         self.borrower_waits = False
 
-    def reuse(self, segment: Segment, id: int, access: Access, device: Device) -> bool:
-        """Bring one buffer if it is new, memory is plentiful, and the pool has a block for it."""
-        storage = access.storage
-        if (
-            segment.accesses is not None
-            or self._contents.backups
-            or storage.adopted
-            or storage.last_node < id
-        ):
-            return False
-        size = storage.padded
-        if ("buffer", size) not in device.ledger.pool or not self._admission.has_plenty(device.ledger, size):
-            return False
-        if (block := self._block(device, size, not access.reads)) is None:
-            return False
-        segment.scope.started = True
-        self._contents.hold(storage, device, block, id, access.replaces)
-        return True
+    def bring(self, node: Node, accesses: Sequence[Access], device: Device) -> Obstacle:
+        contents, ledger = self.contents, device.ledger
+        for access in accesses:
+            if (storage := access.storage) in device.resident:
+                continue
+            # A new buffer simply takes a block from the pool while memory is plentiful.
+            size, is_new = (storage.nbytes + 3) & ~3, not (contents.backups or storage.adopted)
+            is_easy = is_new and ledger.live + size <= self.plenty and storage.last_node >= node.id
+            if is_easy and (block := self._pooled(device, size, not access.reads)):
+                node.owner.started = True
+                contents.hold(storage, device, block, node.id, not access.reads and access.replaces)
+                continue
+            obstacle = self._make_room(node, node.segment, accesses, device)
+            if node.segment.tracing and obstacle is not Delay.TURN:
+                self._outside.note("short" if isinstance(obstacle, Delay) else "fed", node, device.index)
+            if obstacle is not None:
+                return obstacle
+        for access in accesses if contents.backups or len(self._devices) > 1 else ():
+            if access.writes:
+                contents.written(access.storage, device)
+        return None
 
-    def bring(self, segment: Segment, id: int, accesses: Sequence[Access], device: Device) -> Obstacle:
-        contents, resident, ledger = self._contents, device.resident, device.ledger
-        segment.next = id
+    def _make_room(
+        self, node: Node, segment: Segment, accesses: Sequence[Access], device: Device
+    ) -> Obstacle:
+        """And bring all the buffers."""
+        contents, resident, ledger = self.contents, device.resident, device.ledger
+        segment.next = node.id
         absent: dict[Storage, bool] = {}
         """Whether the node replaces all of each."""
         for access in accesses:
             if (storage := access.storage) not in resident:
                 absent[storage] = access.replaces and storage not in absent
-        need = 0
         for storage, replaced in list(absent.items()):
-            is_plain = storage.last_node >= id and not (
-                storage.adopted or contents.backups or len(self._devices) > 1
-            )
-            if not is_plain and (obstacle := self._prepare(segment, id, storage, replaced, device)):
+            if obstacle := self._prepare(node, storage, replaced, device):
                 return obstacle
             if storage in resident:
                 del absent[storage]
-            else:
-                need += storage.padded
-        may_ask_again, for_upload = True, type(segment.node(id)) is Send
+        need, may_ask_again = sum([storage.padded for storage in absent]), True
         can_wait = self.may_wait and not self.spill
         while absent:
-            if obstacle := self._admission.may_take(segment, ledger, need, self.forced, can_wait):
+            if obstacle := self.admission.may_take(segment, ledger, need, self.forced, can_wait):
                 return obstacle
-            if segment.accesses is not None and (
-                obstacle := self._spill_for(segment, id, accesses, device, need)
-            ):
+            if segment.accesses is not None and (obstacle := self._spill_for(node, accesses, device, need)):
                 return obstacle
             if ledger.live + need > ledger.capacity:
                 if not self.forced or device.is_busy or self._may_come_back(segment, device):
                     return Delay.SHORT
                 # A lowered ceiling is a guess. Only the limit refuses a node without asking the device.
                 if not may_ask_again or ledger.live + need > ledger.capacity + ledger.limit - ledger.ceiling:
-                    return self._shortage(segment, id, device, need)
+                    return self._shortage(node, device, need)
                 ledger.trim(ledger.idle_bytes)
                 may_ask_again, ledger.ceiling = False, ledger.limit
             ceiling = ledger.ceiling
             for storage in list(absent):
-                if (block := self._block(device, storage.padded, for_upload)) is None:
+                block = self._pooled(device, storage.padded, type(node) is Send)
+                if block is None and (block := ledger.allocate("buffer", storage.padded)):
+                    device.allocations += 1
+                if block is None:
                     if ledger.ceiling == ceiling:
                         return Delay.SHORT  # until the blocks in its way can be destroyed
                     break
-                contents.hold(storage, device, block, id, absent.pop(storage))
+                contents.hold(storage, device, block, node.id, absent.pop(storage))
                 need -= block.size
         return None
 
-    def _prepare(
-        self, segment: Segment, id: int, storage: Storage, replaced: bool, device: Device
-    ) -> Obstacle:
+    def _prepare(self, node: Node, storage: Storage, replaced: bool, device: Device) -> Obstacle:
         """See to it that the buffer's content is on the host, if it has any."""
-        contents = self._contents
-        if storage.last_node < id and not (storage in contents.backups or contents.is_resident(storage)):
+        contents = self.contents
+        if storage.last_node < node.id and not (storage in contents.backups or contents.is_resident(storage)):
             error = UsageError(f"{storage} was freed by another thread while this node was being declared")
-            return Failure.of(segment.node(id), segment.scope.owner, error)
+            return Failure.of(node, error)
         if storage.adopted:
             contents.adopt(storage)
         if replaced or storage in device.resident:
@@ -120,24 +117,22 @@ class Residency:
             del contents.backups[storage]
             if not contents.is_resident(storage):
                 contents.backups[storage] = backup
-                return self._devices[backup.device].failure(segment, id)
+                return self._devices[backup.device].failure(node)
             backup = None
         if backup is None and (holders := contents.holders(storage)):
             holder = min(holders, key=lambda holder: holder.lost is not None)
             if holder.lost is not None:
-                return holder.failure(segment, id)
-            if (backup := contents.save(storage, holder, "move", id)) is None:
-                return host_is_full(segment, id, storage.nbytes)
+                return holder.failure(node)
+            if (backup := contents.save(storage, holder, "move", node.id)) is None:
+                return host_is_full(node, storage.nbytes)
         if backup is not None and backup.batch is not None and not backup.batch.finished:
-            return park(segment, backup.batch, self._devices[backup.device])
+            return park(node.segment, backup.batch, self._devices[backup.device])
         return None
 
-    def _spill_for(
-        self, segment: Segment, id: int, accesses: Sequence[Access], device: Device, need: int
-    ) -> Obstacle:
+    def _spill_for(self, node: Node, accesses: Sequence[Access], device: Device, need: int) -> Obstacle:
         """A program that has to spill does so early, which leaves room for staging."""
-        contents, ledger = self._contents, device.ledger
-        early = self._admission.must_spill(segment.scope)
+        contents, ledger = self.contents, device.ledger
+        early = self.admission.must_spill(node.owner)
         if not self.spill or ledger.live + need <= ledger.capacity * (BUFFER_SHARE if early else 1):
             return None
         goal = ledger.capacity * (_SPILL_DOWN_TO if early else 1)
@@ -150,10 +145,10 @@ class Residency:
             if ledger.live + need <= goal:
                 break
             if not distances[storage][0] and len(contents.holders(storage)) == 1:
-                backup = contents.backups.get(storage) or contents.save(storage, device, "spill", id)
+                backup = contents.backups.get(storage) or contents.save(storage, device, "spill", node.id)
                 if backup is None:
                     fits = ledger.live + need <= ledger.capacity
-                    return None if fits else host_is_full(segment, id, storage.nbytes)
+                    return None if fits else host_is_full(node, storage.nbytes)
                 device.spilled_bytes += 0 if backup.spilled else storage.nbytes
                 backup.spilled = True
             contents.remove(storage, device)
@@ -163,62 +158,57 @@ class Residency:
     def _distance(self, storage: Storage, device: Device) -> tuple[bool, int, int]:
         """Sorts last what is needed latest. First of all comes whether its content no longer matters."""
         unused_for = -device.resident[storage].used
-        for segment, id in self._hazards.upcoming(storage):
-            accesses = [access for access in segment.node(id).accesses if access.storage is storage]
-            return (
-                all(access.replaces for access in accesses) and not (segment.failures or segment.relayed),
-                id,
-                unused_for,
-            )
+        for node in self.hazards.upcoming(storage):
+            replaces = all(access.replaces for access in node.accesses if access.storage is storage)
+            return replaces and not (node.segment.failures or node.segment.relayed), node.id, unused_for
         return False, NEVER, unused_for
 
-    def _block(self, device: Device, size: int, for_upload: bool) -> Block | None:
+    def _pooled(self, device: Device, size: int, for_upload: bool) -> Block | None:
         """Any pooled block is right, but one that the open batches use keeps transfers from overlapping."""
         ledger, line = device.ledger, device.line
-        if alike := ledger.pool.get(("buffer", size)):
-            if for_upload:
-                newest, last = False, alike[0].batch
-                in_the_way = last is line.batch or (last is line.previous and last is not None)
-            else:
-                newest = not line.express and alike[-1].downloading is not line.batch
-                in_the_way = not newest and alike[0].downloading is line.batch
-            in_the_way = in_the_way or (line.express and alike[0].used > ledger.finished)
-            if in_the_way and len(alike) <= min(2 * device.tuning.piece // size, _MOST_SPARE_BLOCKS):
-                for_staging = max(device.tuning.ring - ledger.bytes["upload"] - ledger.bytes["download"], 0)
-                if spare := ledger.allocate("buffer", size, optional=True, leaving=for_staging):
-                    device.allocations += 1
-                    return spare
-            if alike:
-                device.reuses += 1
-                return ledger.reuse("buffer", size, newest)
-        new = ledger.allocate("buffer", size)
-        device.allocations += new is not None
-        return new
+        if not (alike := ledger.pool["buffer"].get(size)):
+            return None
+        newest = not (for_upload or line.express or alike[-1].downloading is line.batch)
+        if (
+            not newest
+            and len(alike) <= _MOST_SPARE_BLOCKS
+            and self._is_in_the_way(alike[0], device, for_upload)
+        ):
+            for_staging = max(device.tuning.ring - ledger.bytes["upload"] - ledger.bytes["download"], 0)
+            is_few = len(alike) * size <= 2 * device.tuning.piece
+            if is_few and (spare := ledger.allocate("buffer", size, optional=True, leaving=for_staging)):
+                device.allocations += 1
+                return spare
+        device.reuses += bool(alike)
+        return ledger.reuse("buffer", size, newest) if alike else None
+
+    def _is_in_the_way(self, block: Block, device: Device, for_upload: bool) -> bool:
+        line = device.line
+        if line.express and block.used > device.ledger.finished:
+            return True
+        if for_upload:
+            return block.batch is line.batch or (block.batch is line.previous and block.batch is not None)
+        return block.downloading is line.batch
 
     def _may_come_back(self, segment: Segment, device: Device) -> bool:
-        if not self.borrower_waits and any(storage in device.resident for storage in self._contents.lent):
+        if not self.borrower_waits and any(storage in device.resident for storage in self.contents.lent):
             return True
-        owners = {scope.owner for scope in (segment.scope, *segment.scope.ancestors)}
-        return self.may_wait and any(storage.owner not in owners for storage in device.resident)
+        return self.may_wait and not all(segment.scope.lies_in(storage.owner) for storage in device.resident)
 
-    def _shortage(self, segment: Segment, id: int, device: Device, need: int) -> Failure:
+    def _shortage(self, node: Node, device: Device, need: int) -> Failure:
         ledger = device.ledger
         largest = sorted(device.resident, key=lambda storage: storage.nbytes, reverse=True)
         holders = [str(storage) for storage in largest[:5]]
         holders += [f"{len(largest) - 5} more buffers"] * (len(largest) > 5)
-        holders += [f"views kept by transfer functions ({format_bytes(ledger.borrowed)})"] * bool(
-            ledger.borrowed
-        )
+        if ledger.borrowed:
+            holders.append(f"views kept by transfer functions ({format_bytes(ledger.borrowed)})")
+        bound = f"the limit is {format_bytes(ledger.limit)}, with {format_bytes(RESERVE)} kept for staging"
         if ledger.ceiling < ledger.limit:
             bound = "the device has run out of memory"
-        else:
-            bound = (
-                f"the limit is {format_bytes(ledger.limit)}, with {format_bytes(RESERVE)} kept for staging"
-            )
         held_by = "; ".join(holders) or "nothing"
         mend = "Free buffers sooner, or use smaller ones" + ("" if self.spill else ", or allow spill=True")
         reason = f"needs {format_bytes(need)} more, and {bound}. Held by: {held_by}. {mend}"
-        return Failure(MemoryLimitError, reason, segment.node(id), segment.scope.owner)
+        return Failure(MemoryLimitError, reason, node)
 
 
 def park(segment: Segment, batch: Draft, device: Device) -> Delay:
@@ -229,6 +219,6 @@ def park(segment: Segment, batch: Draft, device: Device) -> Delay:
     return Delay.PARKED
 
 
-def host_is_full(segment: Segment, id: int, nbytes: int) -> Failure:
+def host_is_full(node: Node, nbytes: int) -> Failure:
     reason = f"needs {format_bytes(nbytes)} moved off the device, and the host has run out of memory"
-    return Failure(MemoryLimitError, reason, segment.node(id), segment.scope.owner)
+    return Failure(MemoryLimitError, reason, node)

@@ -1,15 +1,16 @@
-"""The engine by itself: it is told messages, and what it asks of the outside is read."""
+"""The engine by itself: it is told what has happened, and what it asks of the outside is read."""
 
 import numpy as np
 import pytest
 
 import taskgraph as tg
-from taskgraph.engine import protocol as p
-from taskgraph.engine.batches import Paint, tag_of
+from taskgraph.driver.payloads import pending
+from taskgraph.engine.batches import PAINT
 from taskgraph.engine.core import Engine
 from taskgraph.engine.failures import Failure
+from taskgraph.engine.segments import Scope
 from taskgraph.engine.tuning import tune
-from taskgraph.graph.buffers import Access, Owner, Storage
+from taskgraph.graph.buffers import Access, Storage
 from taskgraph.graph.nodes import Fetch, Fill, Free, Join, Send, Signal, Step
 from taskgraph.graph.origin import INTERNAL
 from taskgraph.host.forms import Region
@@ -23,25 +24,27 @@ class Bench:
     """An engine on one device, whose outside only lists the requests."""
 
     def __init__(self):
-        self.root, self.refusal = Owner(family=object()), None
-        self.history, self.requests, self._next_id, self._running = [], [], 1, []
+        self.root, self.refusal = Scope(family=object()), None
+        self.history, self.requests, self._running = [], [], []
         self.engine = Engine(self.root, [tune(tg.Profile(), None, 0, 256)], True, Answering(self._answer))
 
-    def tell(self, *messages):
-        """Afterwards, `requests` are those that these messages led to."""
+    def tell(self, *inputs):
+        """Each is a method's name and its arguments. Afterwards, `requests` are those that these led to."""
         self.requests = []
-        for message in messages:
-            self.engine.tell(message)
+        for name, *arguments in inputs:
+            getattr(self.engine, name)(*arguments)
         self.engine.advance()
 
     def declare(self, *nodes, after=None):
-        first, self._next_id = self._next_id, self._next_id + len(nodes)
-        self.tell(p.Declare(self.root, first, list(nodes), after or {}, {}))
+        self.tell(("declare", [pending(node, self.root, (after or {}).get(node, ())) for node in nodes]))
 
     def complete(self, lost=False):
         """End all the batches that are submitted."""
         batches, self._running = self._running, []
-        self.tell(*(p.Completed(0, batch.express, 1e-4, lost) for batch in batches))
+        self.tell(*(("completed", 0, batch.express, 1e-4, lost) for batch in batches))
+
+    def end(self, node, failure=None):
+        self.tell(("returned", node, failure, None, False))
 
     def whole(self, reads=False, writes=True, of=None):
         """The accesses of a node that uses all of one buffer, which is new unless `of` uses it too."""
@@ -56,18 +59,17 @@ class Bench:
 
     @property
     def finished(self):
-        return [id for start, stop in self.asked("finished") for id in range(start, stop)]
+        return [node.id for (nodes,) in self.asked("finished") for node in nodes]
 
     @property
     def failed(self):
-        return {id: failure for id, _, _, failure in self.asked("failed")}
+        return {node.id: node.outcome for (node,) in self.asked("failed")}
 
     @property
     def submitted(self):
         """The ids of the nodes whose operations were submitted."""
         operations = [each for (batch,) in self.asked("submit") for each in batch.operations]
-        tags = list(map(tag_of, operations))
-        return [tag for tag in tags if tag > 0]
+        return [tag for _, tag, *_ in operations if tag > 0]
 
     def _answer(self, name, arguments):
         self.requests.append((name, arguments))
@@ -83,7 +85,7 @@ def bench():
 
 
 def step():
-    return Step(*UNNAMED, (), [])
+    return Step(*UNNAMED, (), None, [], [])
 
 
 def dispatch(bench):
@@ -99,7 +101,7 @@ def test_a_node_gets_memory_is_submitted_and_finishes_with_its_batch(bench):
     bench.declare(bench.fill())
     ((block,),), ((batch,),) = bench.asked("allocate"), bench.asked("submit")
     assert (block.device, block.use, block.size) == (0, "buffer", 64)
-    assert batch.operations == [Paint(1, block, 0, 64, b"\1\0\0\0")]
+    assert batch.operations == [(PAINT, 1, block, 0, 64, b"\1\0\0\0")]
     assert not bench.finished
     bench.complete()
     assert bench.finished == [1]
@@ -119,25 +121,25 @@ def test_a_transfer_names_its_array_by_a_region(bench):
 
 
 def test_a_node_behind_an_event_asks_for_nothing_until_that_is_set(bench):
-    bench.declare(Signal(*UNNAMED, ()), bench.fill(), after={2: [1]})
+    bench.declare(event := Signal(*UNNAMED, (), None), fill := bench.fill(), after={fill: [event]})
     assert not bench.requests
-    bench.tell(p.Returned(1))
+    bench.end(event)
     assert (bench.finished, bench.submitted) == ([1], [2])
 
 
 def test_a_step_is_called_only_after_the_batch_that_it_follows(bench):
-    bench.declare(bench.fill(), step(), after={2: [1]})
+    bench.declare(fill := bench.fill(), later := step(), after={later: [fill]})
     assert not bench.asked("call")
     bench.complete()
-    assert bench.asked("call") == [(2, None, 0)]
-    bench.tell(p.Returned(2))
+    assert bench.asked("call") == [(later, None)]
+    bench.end(later)
     assert bench.finished == [2]
 
 
 def test_a_failure_is_passed_on_and_its_dependents_submit_nothing(bench):
-    bench.declare(culprit := step(), bench.fill(), bench.fill(), after={2: [1]})
+    bench.declare(culprit := step(), fill := bench.fill(), bench.fill(), after={fill: [culprit]})
     assert bench.submitted == [3]
-    bench.tell(p.Returned(1, failure := Failure.of(culprit, bench.root, KeyError())))
+    bench.end(culprit, failure := Failure.of(culprit, KeyError()))
     assert bench.failed == {1: failure, 2: failure}
     assert not bench.submitted
 
@@ -145,9 +147,9 @@ def test_a_failure_is_passed_on_and_its_dependents_submit_nothing(bench):
 @pytest.mark.parametrize("error", [None, ValueError("no such type")])
 def test_a_kernel_is_compiled_once_and_others_pass_it_meanwhile(bench, error):
     bench.declare(dispatch(bench), dispatch(bench), bench.fill())
-    ((device, shader, _),) = bench.asked("compile")
+    ((node, device),) = bench.asked("compile")
     assert bench.submitted == [3]
-    bench.tell(p.Compiled(device, shader.key, error))
+    bench.tell(("compiled", device, node.launch.key, error))
     assert bench.submitted == ([] if error else [1, 2])
     assert {id: each.cause for id, each in bench.failed.items()} == ({1: error, 2: error} if error else {})
 
@@ -167,20 +169,20 @@ def test_a_freed_block_is_used_again_and_destroyed_after_a_long_quiet(bench):
     bench.declare(fill := bench.fill())
     assert not bench.asked("allocate")
     bench.complete()
-    bench.tell(p.Abandon([fill.accesses[0].storage]), p.Quiet(long=False))
+    bench.tell(("declare", [fill.accesses[0].storage]), ("quiet", False))
     assert not bench.asked("destroy")
-    bench.tell(p.Quiet(long=True))
+    bench.tell(("quiet", True))
     assert bench.asked("destroy") == [allocated]
 
 
 def test_a_cancellation_pauses_the_device_skips_its_nodes_and_interrupts_its_steps(bench):
-    bench.declare(bench.fill(), step())
-    bench.declare(Join(*UNNAMED, (), cancels=True))
+    bench.declare(bench.fill(), running := step())
+    bench.tell(("cancel", pending(Join(*UNNAMED, ()), bench.root)))
     assert [each for each in bench.requests if each[0] in ("pause", "resume")] == [
         ("pause", (0,)),
         ("resume", (0, [1])),
     ]
-    assert bench.asked("interrupt") == [(2,)]
+    assert bench.asked("interrupt") == [(running,)]
     assert {id: each.kind for id, each in bench.failed.items()} == {1: tg.Cancelled, 2: tg.Cancelled}
     assert bench.finished == [3]
 
@@ -189,14 +191,14 @@ def test_a_changed_source_skips_its_upload_and_the_readers_of_that(bench):
     source = np.zeros(16, "u4")
     send = Send(*UNNAMED, bench.whole(), Region(source, source.dtype, True))
     bench.declare(send, bench.fill(), Fetch(*UNNAMED, bench.whole(True, False, send), None))
-    bench.tell(p.Changed(1))
+    bench.tell(("changed", 1))
     assert bench.asked("resume") == [(0, [1, 3])]
     assert list(bench.failed) == [1, 3]
 
 
 def test_a_lost_device_fails_what_it_has_and_what_comes_later(bench):
     bench.declare(bench.fill())
-    bench.tell(p.Lost(0, error := RuntimeError("unplugged")))
+    bench.tell(("lost", 0, error := RuntimeError("unplugged")))
     assert (bench.failed[1].kind, bench.failed[1].cause) == (tg.DeviceLostError, error)
     bench.complete(lost=True)
     assert bench.finished == [1]
@@ -206,8 +208,13 @@ def test_a_lost_device_fails_what_it_has_and_what_comes_later(bench):
 
 
 def test_closing_waits_for_batches_and_then_destroys_every_block(bench):
-    bench.declare(fill := bench.fill(), Signal(*UNNAMED, ()), bench.fill(of=fill), after={3: [2]})
-    bench.tell(p.Setting("closing", True))
+    bench.declare(
+        fill := bench.fill(),
+        event := Signal(*UNNAMED, (), None),
+        last := bench.fill(of=fill),
+        after={last: [event]},
+    )
+    bench.tell(("close",))
     assert not bench.engine.closed
     for _ in range(2):
         bench.complete()

@@ -1,0 +1,75 @@
+"""Parts a node from its payload: the user's arrays or function, which the engine must not hold."""
+
+import contextvars
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from taskgraph.driver.loops import Loop, running_loop
+from taskgraph.graph.buffers import Owner
+from taskgraph.graph.nodes import Download, Fetch, Host, Node, Parts, Send, Signal, Step, Upload, WithArray
+from taskgraph.host.forms import Region
+
+N = TypeVar("N", bound=Node)
+
+
+@dataclass(slots=True, eq=False)
+class Later:
+    """A result that is not known when its node is declared."""
+
+    value: Any = None
+
+
+@dataclass(slots=True, eq=False)
+class Function:
+    """A host step or a transfer function."""
+
+    node: WithArray
+    given: Upload | Download | Host
+    inputs: Sequence[Any] = ()
+    """The results that a step gets."""
+    variables: contextvars.Context | None = None
+    loop: Loop | None = None
+    """Both are those of the caller that declared a step."""
+    running: bool = False
+    result: Later = field(default_factory=Later)
+
+
+def value_of(result: Any) -> Any:
+    return result.value if type(result) is Later else result
+
+
+def pending(node: N, owner: Owner, after: Sequence[Node] = ()) -> N:
+    node.owner, node.after, node.outcome, node.segment, node.id = owner, after, False, None, 0
+    return node
+
+
+# Each of these gives the node for the engine, its payload, and its result.
+
+
+def lower_upload(parts: Parts) -> tuple[Send, Any, None]:
+    name, origin, accesses, _, dtype, source = parts
+    if isinstance(source, np.ndarray):
+        return Send(name, origin, accesses, Region(source, dtype, True)), source, None
+    return (send := Send(name, origin, accesses, None)), Function(send, Upload(*parts)), None
+
+
+def lower_download(parts: Parts, answer: Any, counted: bool) -> tuple[Fetch, Any, Any]:
+    name, origin, accesses, shape, dtype, target = parts
+    if private := target is None:
+        target = answer = np.empty(shape, dtype)
+    elif not isinstance(target, np.ndarray):
+        function = Function(fetch := Fetch(name, origin, accesses, None), Download(*parts))
+        return fetch, function, function.result
+    return Fetch(name, origin, accesses, Region(target, dtype, False), private, counted), target, answer
+
+
+def lower_host(host: Host, earlier: Sequence[Node], inputs: Sequence[Any]) -> tuple[Step, Function, Later]:
+    """`inputs` are the results of the `earlier` nodes among its arguments."""
+    regions = [Region(array, array.dtype, False) for array in host.arrays]
+    passed = [node for node in earlier if isinstance(node, Fetch | Step | Signal)]
+    step = Step(host.given_name, host.origin, (), None, regions, list(passed))
+    function = Function(step, host, inputs, contextvars.copy_context(), running_loop())
+    return step, function, function.result
