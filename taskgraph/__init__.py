@@ -5,7 +5,7 @@ from taskgraph.api.graphs import Graph
 from taskgraph.api.plans import Plan
 from taskgraph.api.scheduler import Scheduler, devices
 from taskgraph.api.scope import Scope
-from taskgraph.backends.protocol import Adapter
+from taskgraph.backends.adapter import Adapter
 from taskgraph.errors import (
     Cancelled,
     DeviceError,

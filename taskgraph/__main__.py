@@ -5,7 +5,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from taskgraph.backends.protocol import Adapter
+from taskgraph.backends.adapter import Adapter
 from taskgraph.backends.webgpu.adapters import devices, pick
 from taskgraph.backends.webgpu.device import executor_for
 from taskgraph.errors import TaskGraphError, UsageError

@@ -9,7 +9,7 @@ import numpy as np
 
 from taskgraph.api.graphs import Graph
 from taskgraph.api.scheduler import Scheduler
-from taskgraph.backends.protocol import Adapter
+from taskgraph.backends.adapter import Adapter
 from taskgraph.backends.webgpu.adapters import MAPPABLE
 from taskgraph.driver.workers import copy_threads
 from taskgraph.graph.kernels import Kernel

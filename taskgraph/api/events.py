@@ -81,4 +81,4 @@ class UserEvent(Event):
 
     def _deliver(self, claim: object, value: Any, failure: Failure | None) -> None:
         if self._claims.setdefault(0, claim) is claim:
-            self._runner.intake.ended(self._node, self._result, value, failure)
+            self._runner.intake.ended(self._node, self._result, value, failure, False)

@@ -40,15 +40,13 @@ class Loan:
             raise
 
     def __exit__(self, *details: object) -> None:
-        if self._end is not None:
-            try:
-                self._runner.do(self._runner.intake.ended, self._end, Later(), None)
-            except BaseException:
-                # After Ctrl-C. It does no harm twice.
-                self._runner.do(self._runner.intake.ended, self._end, Later(), None)
-                raise
-            self._open.clear()
-            self._end = None
+        try:
+            self._give_back()
+        except BaseException:
+            self._give_back()  # after Ctrl-C; it does no harm twice
+            raise
+        self._open.clear()
+        self._end = None
 
     async def __aexit__(self, *details: object) -> None:
         self.__exit__()
@@ -62,6 +60,10 @@ class Loan:
         returned = self._new_event()
         self._end = returned._node
         return self._declare(returned)
+
+    def _give_back(self) -> None:
+        if self._end is not None:
+            self._runner.do(self._runner.intake.ended, self._end, Later(), None, None, False)
 
     def _taken(self, buffer: Any) -> Any:
         loans.set((*filter(None, loans.get()), self._open))

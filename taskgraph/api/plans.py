@@ -22,11 +22,8 @@ class Plan(Pictured):
     """A graph in the order in which it will run. Made by `Graph.compile`; needs no device, and pickles."""
 
     def __init__(self, compiled: Compiled) -> None:
-        self._compiled, self._schedule, self._template = (
-            compiled,
-            compiled.schedule,
-            compiled.schedule.template,
-        )
+        self._compiled, self._schedule = compiled, compiled.schedule
+        self._template = compiled.schedule.template
 
     @property
     def order(self) -> tuple[Node, ...]:
@@ -72,21 +69,16 @@ class Plan(Pictured):
 
     def __getstate__(self) -> dict[str, Any]:
         homes = [self._compiled.homes.get(storage) for storage in pickling.storages_of(self._template)]
-        plan = {
-            "order": self._schedule.indices,
-            "limit": self._compiled.limit,
-            "homes": homes,
-            "devices": self._compiled.devices,
-        }
+        limit, devices = self._compiled.limit, self._compiled.devices
+        plan = {"order": self._schedule.indices, "limit": limit, "homes": homes, "devices": devices}
         return pickling.encode(self._template) | plan
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         template = pickling.decode(state, Owner(family=object()))
         placed = zip(pickling.storages_of(template), state["homes"], strict=True)
         homes = {storage: home for storage, home in placed if home is not None}
-        Plan.__init__(
-            self, Compiled(Schedule(template, state["order"]), state["limit"], homes, state["devices"])
-        )
+        schedule = Schedule(template, state["order"])
+        Plan.__init__(self, Compiled(schedule, state["limit"], homes, state["devices"]))
 
     def __repr__(self) -> str:
         return f"<Plan of {len(self._template.nodes)} nodes, peak {format_bytes(self.peak_bytes)}>"

@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Sequence
-from types import TracebackType
 from typing import Any
 
 import anyio
@@ -11,7 +10,7 @@ import anyio.to_thread
 from numpy.typing import DTypeLike
 
 from taskgraph.api.scope import Scope
-from taskgraph.backends.protocol import Adapter
+from taskgraph.backends.adapter import Adapter
 from taskgraph.driver.driver import Driver
 from taskgraph.driver.tracing import Tracing
 from taskgraph.errors import UsageError
@@ -74,9 +73,7 @@ class Scheduler(Scope):
         """The `wgpu.GPUDevice` on which lent buffers lie."""
         self._check_open()
         if index not in range(len(self._backends)):
-            raise UsageError(
-                f"index={index!r}, but the scheduler's devices are 0 to {len(self._backends) - 1}"
-            )
+            raise UsageError(f"index={index!r}, but {self._runner.checks.device_range}")
         return self._backends[index].share()
 
     def adopt(self, buffer: Any, shape: Counts, dtype: DTypeLike, *, name: str | None = None) -> Buffer:
@@ -87,10 +84,8 @@ class Scheduler(Scope):
         self._check_open()
         dimensions, element = layout(shape, dtype)
         nbytes = (math.prod(dimensions) * element.itemsize + 3) & ~3
-        home = next(
-            (i for i, each in enumerate(self._backends) if each.check_adoptable(buffer, nbytes)), None
-        )
-        if home is None:
+        homes = (index for index, each in enumerate(self._backends) if each.check_adoptable(buffer, nbytes))
+        if (home := next(homes, None)) is None:
             raise UsageError("that wgpu buffer was made on a device that this scheduler does not use")
         previous = self._adopted.get(id(buffer))
         if previous is not None and not previous.freed:
@@ -102,9 +97,8 @@ class Scheduler(Scope):
             # It is the same memory, so its new uses must follow the old ones.
             origin, everything = storage.origin, Access(previous, 0, previous.nbytes, False, True)
             released = self._declare(Free(None, origin, (everything,)), ())
-            self._declare(
-                Loan("adopt", origin, (access_of(adopted, True, True),), begins=False), [released._node]
-            )
+            first_use = Loan("adopt", origin, (access_of(adopted, True, True),), begins=False)
+            self._declare(first_use, [released._node])
         self._adopted[id(buffer)] = storage
         return adopted
 
@@ -136,7 +130,7 @@ class Scheduler(Scope):
             self._runner.begin_close(cancel=True)
             raise
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None and not self._runner.unusable:
                 self.wait_sync()
@@ -148,9 +142,7 @@ class Scheduler(Scope):
                 self._abort(error)
             self.close()
 
-    async def __aexit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None and not self._runner.unusable:
                 await self.wait()

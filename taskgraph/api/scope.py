@@ -4,7 +4,6 @@ import itertools
 import logging
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
-from types import TracebackType
 from typing import Any, Self
 
 import anyio
@@ -30,6 +29,7 @@ from taskgraph.graph.verbs import Verbs
 logger = logging.getLogger("taskgraph")
 
 MOST_PENDING = 1_000_000
+_new_event = partial(object.__new__, Event)  # its constructor would take longer than its three stores do
 
 
 class Scope(Verbs[Event]):
@@ -48,16 +48,14 @@ class Scope(Verbs[Event]):
         self._refusal = None if parent is None else "a scope is used inside `with gpu.scope() as scope:`"
         self._count = itertools.count()
         """Of the nodes and runs that it has declared."""
-        self._mailbox, self._everything = runner.mailbox, runner.root
         self._release = runner.mailbox.put
         self._small_need, self._known_launches = runner.checks.small_need, runner.checks.known_launches
 
     def event(self, *, name: str | None = None) -> UserEvent:
         """An event that the caller completes, with `set(value)` or `fail(error)`."""
         self._check_open()
-        event = UserEvent(
-            self._runner, signal := pending(Signal(name, caller(), (), None), self._owner), self
-        )
+        signal = pending(Signal(name, caller(), (), None), self._owner)
+        event = UserEvent(self._runner, signal, self)
         self._owner.needs_join = True  # the driver may have yet to hear that it has failed
         self._runner.put(signal)
         return event
@@ -89,9 +87,8 @@ class Scope(Verbs[Event]):
         runner, earlier = self._runner, () if after is None else self._nodes(after)
         plan = graph._compiled_for(runner.memory_limit)
         next(self._count)
-        return Event(
-            runner, *declare_run(runner, self._owner, plan, inputs, outputs, earlier, (name, caller()))
-        )
+        end, result = declare_run(runner, self._owner, plan, inputs, outputs, earlier, (name, caller()))
+        return Event(runner, end, result)
 
     def scope(self) -> "Scope":
         """A scope inside this one."""
@@ -130,11 +127,8 @@ class Scope(Verbs[Event]):
         self._use(buffer, True, True)
         if is_view(buffer) or not buffer.nbytes:
             raise UsageError("only a whole buffer that is not empty can be lent")
-        return Loan(
-            self._runner,
-            partial(self.event, name="end of loan"),
-            partial(self._declare_loan, buffer, caller()),
-        )
+        declare = partial(self._declare_loan, buffer, caller())
+        return Loan(self._runner, partial(self.event, name="end of loan"), declare)
 
     async def wait(self) -> None:
         """Wait for everything declared so far, and raise the failures that nobody has seen."""
@@ -166,44 +160,35 @@ class Scope(Verbs[Event]):
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if error is None:
-            try:
-                join = self._leave(cancel=False)
-                if join is not None:
-                    block_on(self._runner, join)
-            except BaseException as interruption:
-                self._abort(interruption)
-                raise
-            self._raise_unseen(join)
-        else:
-            self._abort(error)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            return self._abort(error)
+        try:
+            if (join := self._leave(cancel=False)) is not None:
+                block_on(self._runner, join)
+        except BaseException as interruption:
+            self._abort(interruption)
+            raise
+        self._raise_unseen(join)
 
-    async def __aexit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if error is None:
-            try:
-                join = self._leave(cancel=False)
-                if join is not None:
-                    await settled(self._runner, join)
-            except BaseException as interruption:
-                await self._abort_async(interruption)
-                raise
-            self._raise_unseen(join)
-        else:
-            await self._abort_async(error)
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            return await self._abort_async(error)
+        try:
+            if (join := self._leave(cancel=False)) is not None:
+                await settled(self._runner, join)
+        except BaseException as interruption:
+            await self._abort_async(interruption)
+            raise
+        self._raise_unseen(join)
 
     def _declare(self, node: Node, after: Sequence[Node], payload: Any = None, result: Any = None) -> Event:
         runner = self._runner
-        if (
-            self._refusal
-            or runner.unusable
-            or self._mailbox.count() + self._everything.pending >= MOST_PENDING
-        ):
+        if self._refusal or runner.unusable or runner.mailbox.count() + runner.root.pending >= MOST_PENDING:
             self._check_open()
         node.owner, node.after, node.outcome = self._owner, after, False
-        event = Event(runner, node, result)
+        event = _new_event()
+        event._runner, event._node, event._result = runner, node, result
         next(self._count)
         if payload is not None:
             runner.tables.payloads[node] = payload
@@ -245,12 +230,10 @@ class Scope(Verbs[Event]):
     def _declare_loan(self, buffer: Buffer, origin: Origin, returned: Event) -> Event:
         accesses, runner = self._use(buffer, True, True), self._runner
         self._check_node(begin := pending(nodes.Loan(None, origin, accesses, begins=True), self._owner))
-        end = pending(
-            nodes.Loan("return", origin, accesses, begins=False), self._owner, self._nodes(returned)
-        )
+        end = pending(nodes.Loan("return", origin, accesses, begins=False), self._owner, [returned._node])
         begun = Event(runner, begin, lent := Later())
         runner.tables.payloads[begin] = lent
-        runner.put([begin, end])  # both or neither
+        runner.put(partial(runner.engine.declare, [begin, end]))  # both or neither
         return begun
 
     def _check_node(self, node: Node) -> None:
@@ -258,12 +241,8 @@ class Scope(Verbs[Event]):
         self._runner.checks.node(node)
 
     def _accept(self, storage: Storage) -> None:
-        if (
-            self._refusal
-            or self._runner.unusable
-            or storage.nbytes > self._small_need
-            or storage.home is not None
-        ):
+        is_usual = storage.nbytes <= self._small_need and storage.home is None
+        if self._refusal or self._runner.unusable or not is_usual:
             self._check_open()
             self._runner.checks.buffer(storage)
         self._owner.storages[storage] = None
@@ -271,7 +250,7 @@ class Scope(Verbs[Event]):
     def _check_open(self) -> None:
         if refusal := self._runner.unusable or self._refusal:
             raise UsageError(refusal)
-        if self._mailbox.count() + self._everything.pending >= MOST_PENDING:
+        if self._runner.mailbox.count() + self._runner.root.pending >= MOST_PENDING:
             raise UsageError(
                 f"{MOST_PENDING:,} nodes are pending. Wait inside the loop, with `await gpu.room()` or "
                 "`gpu.room().result()`, or use map() or wait()"
@@ -297,7 +276,7 @@ class Scope(Verbs[Event]):
         if self._parent is not None:
             runner.scopes.pop(state, None)
         if state.storages and not runner.stopped:
-            runner.put(list(state.storages))
+            runner.put(partial(runner.engine.declare, list(state.storages)))
         join = None if idle else pending(Join("leave", INTERNAL, ()), state)
         if join is not None and not runner.stopped:
             runner.put(partial(runner.engine.cancel, join) if cancel else join)

@@ -114,9 +114,7 @@ class _Window:
         if self._ordered and self.items:
             return next(iter(self.items)).waits_for()
         news = self._news.expect()
-        ready = (self.items and (self._news.finished or self._runner.stopped)) or (
-            self.exhausted and not self.items
-        )
+        ready = (self._news.finished or self._runner.stopped) if self.items else self.exhausted
         return None if ready else news
 
     def pending(self) -> list[Node]:
@@ -220,10 +218,8 @@ class Stream:
                 f"map takes a plain or async iterable of items, not {type(items).__name__}"
             ) from None
         self._bar = _progress_bar(len(items) if isinstance(items, Sized) else None) if progress else None
-        self._runner = runner
-        self._window = _Window(
-            runner, new_scope, function, ahead or _AHEAD_A_DEVICE * len(self._runner.adapters), ordered
-        )
+        self._runner, ahead = runner, ahead or _AHEAD_A_DEVICE * len(runner.adapters)
+        self._window = _Window(runner, new_scope, function, ahead, ordered)
 
     def __iter__(self) -> Iterator[Any]:
         return self

@@ -3,7 +3,7 @@
 wgpu reports a broken limit for a whole batch, late, or not at all.
 """
 
-from taskgraph.backends.protocol import Adapter
+from taskgraph.backends.adapter import Adapter
 from taskgraph.errors import ShaderError, UsageError
 from taskgraph.graph.buffers import Access, Storage
 from taskgraph.graph.launches import Shader

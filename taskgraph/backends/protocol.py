@@ -1,28 +1,13 @@
 """What the driver needs from a device."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
+from taskgraph.backends.adapter import Adapter
+from taskgraph.backends.limits import Limits
 from taskgraph.engine.batches import Batch, Block
 from taskgraph.graph.launches import Shader
 from taskgraph.host.arrays import Array
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """A GPU, or a program that stands in for one, as `devices()` lists it. Pass it to `Scheduler`."""
-
-    name: str
-    kind: Literal["discrete", "integrated", "software"]
-    backend: str
-    features: frozenset[str] = field(repr=False)
-    limits: Mapping[str, int] = field(repr=False, hash=False)
-    index: int = field(default=0, repr=False)
-    """Its place in `devices()`, which tells equal cards apart."""
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.kind}, {self.backend})"
 
 
 @dataclass(slots=True)
@@ -44,6 +29,7 @@ class Backend(Protocol):
     """One device. `validate` and `compile` are for any thread, and the rest for the driver's."""
 
     adapter: Adapter
+    limits: Limits
     overhead: int
     """The device memory that it holds for itself."""
     waves: bool

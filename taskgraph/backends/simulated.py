@@ -16,7 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from taskgraph.backends.protocol import Adapter, Report
+from taskgraph.backends.adapter import Adapter
+from taskgraph.backends.limits import Limits
+from taskgraph.backends.protocol import Report
 from taskgraph.backends.stages import Job, Stages
 from taskgraph.engine.batches import BESIDE, KERNEL, PAINT, Batch, Block, HostCopy, Operation, bounds
 from taskgraph.graph.launches import Shader
@@ -84,7 +86,7 @@ class SimulatedDevice:
         self.adapter = Adapter(
             profile.name, "discrete", "simulated", frozenset(), defaultdict(lambda: UNLIMITED, alignments)
         )
-        self.profile, self.waves = profile, profile.waves
+        self.profile, self.waves, self.limits = profile, profile.waves, Limits(self.adapter)
         self.lost: Exception | None = None
         self.held = 0
         self.room: int | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from taskgraph.backends.limits import PARAMETER_BYTES, Limits
+from taskgraph.backends.limits import PARAMETER_BYTES
 from taskgraph.backends.protocol import Backend
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Input, Output, Storage
@@ -14,35 +14,23 @@ from taskgraph.units import RESERVE, UNLIMITED
 
 PLACEHOLDER_OUTSIDE_GRAPH = "a graph's inputs and outputs can be used only in that graph"
 _MOST_KNOWN = 4096
+Refused = Callable[[str, frozenset[int]], None]
 
 
 class Checks:
-    def __init__(
-        self,
-        limits: Sequence[Limits],
-        memory_limit: int | None,
-        backends: Sequence[Backend],
-        refused: Callable[[str, frozenset[int]], None],
-    ) -> None:
-        self.limits, self._memory_limit, self._backends, self._refused = (
-            limits,
-            memory_limit,
-            backends,
-            refused,
-        )
+    def __init__(self, backends: Sequence[Backend], limit: int | None, refused: Refused) -> None:
+        self._backends, self._memory_limit, self._refused = backends, limit, refused
+        self.limits = [backend.limits for backend in backends]
         self._refusals: dict[str, dict[int, UsageError]] = {}
-        self.small_need = min(
-            (memory_limit or UNLIMITED) - RESERVE, *(each.largest_binding for each in limits)
-        )
+        self.small_need = min((limit or UNLIMITED) - RESERVE, *(each.largest_binding for each in self.limits))
         """Buffers of no more bytes than this, together, suit every node and device."""
         self.known_launches: set[Launch] = set()
         """Those that every device can run."""
+        self.device_range = f"the scheduler's devices are 0 to {len(backends) - 1}"
 
     def buffer(self, storage: Storage) -> None:
         if storage.home is not None and storage.home >= len(self.limits):
-            raise UsageError(
-                f"device={storage.home}, but the scheduler's devices are 0 to {len(self.limits) - 1}"
-            )
+            raise UsageError(f"device={storage.home}, but {self.device_range}")
         for limits in self.limits if storage.home is None else [self.limits[storage.home]]:
             limits.check_buffer(storage)
 
@@ -88,9 +76,9 @@ class Checks:
 
     def _try_kernel(self, shader: Shader) -> dict[int, UsageError]:
         refusals = {}
-        for device, (limits, backend) in enumerate(zip(self.limits, self._backends, strict=True)):
+        for device, backend in enumerate(self._backends):
             try:
-                limits.check_kernel(shader)
+                backend.limits.check_kernel(shader)
                 backend.validate(shader)
             except UsageError as error:
                 refusals[device] = error.with_traceback(None)

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from typing import Any
 from taskgraph.backends.mailbox import Doorbell, new_doorbell, new_mailbox
 from taskgraph.driver.loops import running_loop
 from taskgraph.driver.payloads import Function, pending
-from taskgraph.driver.runner import Runner
+from taskgraph.driver.runner import Runner, StandsFor
 from taskgraph.driver.steps import Steps, current_step
 from taskgraph.driver.transfers import call_transfer_function
 from taskgraph.driver.waiters import Waiter
@@ -64,7 +64,7 @@ class Driver(Runner):
             self._compilers.start()
             for backend in backends:
                 backend.start(mailbox, copy_threads(), self.spin)
-            super().__init__(backends, profiles, limit, spill)
+            super().__init__(list(zip(backends, profiles, strict=True)), limit, spill)
             weakref.finalize(user, self.begin_close).atexit = False
             _running.add(self)
             self._thread.start()
@@ -79,9 +79,7 @@ class Driver(Runner):
     def now(self) -> float:
         return time.perf_counter()
 
-    def block(
-        self, node: Node, timeout: float | None, stands_for: Callable[[], list[Node]] | None = None
-    ) -> bool:
+    def block(self, node: Node, timeout: float | None, stands_for: StandsFor | None = None) -> bool:
         if node.outcome or self.stopped:
             return True
         if self.is_needed_here():
@@ -91,7 +89,7 @@ class Driver(Runner):
         doorbell, deadline = new_doorbell(), math.inf if timeout is None else time.monotonic() + timeout
         waiter = Waiter(node, doorbell, None, borrows())
         try:
-            self.mailbox.put(waiter)
+            self.mailbox.put(partial(self.tables.waiters.add, waiter))
             first = _LONGEST_BLOCK if timeout is None else max(min(timeout, _LONGEST_BLOCK), 0)
             rung = doorbell.wait(first, self.spin, self.mailbox)
             while not (node.outcome or self.stopped):
@@ -110,7 +108,7 @@ class Driver(Runner):
         return not (is_ours or sys.is_finalizing() or self.is_needed_here())
 
     def call(self, function: Function, data: Block | Array | None) -> None:
-        function.running = True
+        function.running, function.started = True, self.now()
         variables = contextvars.Context() if function.variables is None else function.variables.copy()
         variables.run(current_step.set, function)
         if function.variables is None:
@@ -135,10 +133,8 @@ class Driver(Runner):
         if self.is_needed_here():
             return
         deadline = time.monotonic() + timeout
-        while (
-            self._thread.is_alive() and time.monotonic() < deadline and not self._drained.wait(_LONGEST_BLOCK)
-        ):
-            if self._steps_here():
+        while self._thread.is_alive() and time.monotonic() < deadline and not self._drained.is_set():
+            if not self._drained.wait(_LONGEST_BLOCK) and self._steps_here():
                 self.begin_close(cancel=True)
         if self._drained.is_set() and not self._holds_memory():
             self._thread.join()
@@ -188,7 +184,7 @@ class Driver(Runner):
         while not self.engine.closed:
             for doorbell in doorbells[1:]:
                 doorbell.ring()
-            reminder = self.tables.reminder
+            reminder = self.engine.reminder
             timeout = reminder / _REMINDER_STEPS if reminder else quiet_after
             heard = self.mailbox.wait(timeout, self.spin, *doorbells[:1])
             for _ in range(1, _REMINDER_STEPS) if reminder else ():
@@ -236,9 +232,7 @@ class Driver(Runner):
         """A waiter that is sent after this sees for itself that the driver has stopped."""
         waiters = self.tables.waiters
         for mail in self.mailbox.take():
-            if isinstance(mail, Waiter):
-                waiters.add(mail)
-            elif isinstance(mail, partial) and self.engine.closed:
+            if isinstance(mail, partial) and (self.engine.closed or mail.func == waiters.add):
                 with self.lock:
                     mail()
         waiters.settled(list(waiters.waiting))

@@ -37,14 +37,11 @@ def estimate(
     spilled, began = simulation.stats().spilled_bytes, simulation.now()
     with Tracing(simulation, per_kernel=False, simulated=True) as timeline:
         # Binding the run takes the caller about half of the host's time for each transfer.
-        simulation.agenda.time += (
-            len(plan.as_planned.for_inputs(inputs).with_payloads) * profiles[0].node_time / 2
-        )
+        transfers = len(plan.as_planned.for_inputs(inputs).with_payloads)
+        simulation.agenda.time += transfers * profiles[0].node_time / 2
         run()
-    stats = simulation.stats()
-    return Estimate(
-        simulation.now() - began, stats.peak_device_bytes, stats.spilled_bytes - spilled, timeline
-    )
+    stats, seconds = simulation.stats(), simulation.now() - began
+    return Estimate(seconds, stats.peak_device_bytes, stats.spilled_bytes - spilled, timeline)
 
 
 def _kernel_time(plan: Compiled, times: Trace | Mapping[str, float] | None) -> Callable[[Compute], float]:

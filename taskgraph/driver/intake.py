@@ -1,9 +1,8 @@
-"""Reads the mail: nodes and abandoned storages, alone or in lists, waiters, and functions to call."""
+"""Reads the mail: nodes and abandoned storages, which go to the engine, and functions to call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from itertools import compress, count, islice
-from operator import call
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from taskgraph.driver.payloads import Later
 from taskgraph.driver.steps import log_late
 from taskgraph.driver.tables import Tables
-from taskgraph.driver.waiters import Waiter
 from taskgraph.engine.core import Engine
 from taskgraph.engine.failures import Failure
 from taskgraph.graph.buffers import Storage
@@ -25,21 +23,14 @@ _MOST_NODES = 512  # of a run at a time, so that the device starts on a long one
 class Intake:
     def __init__(self, engine: Engine, tables: Tables) -> None:
         self._engine, self._tables = engine, tables
-        self._handlers: dict[type, Callable[[Any], object]] = {
-            list: engine.declare,
-            Waiter: tables.waiters.add,
-            partial: call,
-        }
 
     def read(self, mail: list[Any]) -> None:
-        handlers, start = self._handlers, 0
-        for at in compress(count(), map(handlers.__contains__, map(type, mail))):
-            if start < at:
-                self._engine.declare(mail[start:at])
-            handlers[type(mail[at])](mail[at])
-            start = at + 1
-        if start < len(mail):
-            self._engine.declare(mail[start:])
+        for are_functions, items in groupby(mail, callable):
+            if are_functions:
+                for function in items:
+                    function()
+            else:
+                self._engine.declare(list(items))
 
     def run(self, items: Iterator[Node | Storage], end: Run, payloads: dict[Node, Any]) -> None:
         self._tables.payloads.update(payloads)
@@ -56,9 +47,7 @@ class Intake:
         self._tables.payloads[node] = source
         self._engine.declare([node])
 
-    def ended(
-        self, node: WithArray, result: Later, value: Any, failure: Failure | None = None, kept: bool = False
-    ) -> None:
+    def ended(self, node: WithArray, result: Later, value: Any, failure: Failure | None, kept: bool) -> None:
         """A function has returned, or the user has completed an event."""
         if node.segment is None or self._engine.closed:
             return

@@ -34,6 +34,9 @@ class Function:
     loop: Loop | None = None
     """Both are those of the caller that declared a step."""
     running: bool = False
+    started: float = 0.0
+    kept: bool = False
+    """A transfer function has kept its view of staging."""
     result: Later = field(default_factory=Later)
 
 

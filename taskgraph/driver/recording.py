@@ -12,7 +12,7 @@ from taskgraph.engine.batches import BESIDE, MOVE, Batch
 from taskgraph.engine.protocol import Note
 from taskgraph.graph.buffers import Storage
 from taskgraph.graph.history import History
-from taskgraph.graph.nodes import Compute, Free, Node, Run, Send, Step
+from taskgraph.graph.nodes import Compute, Node, Run, Send, Step
 from taskgraph.graph.origin import place
 from taskgraph.plan.compiler import LiveBuffer
 from taskgraph.trace.records import MemorySample, Span, Timing
@@ -28,13 +28,13 @@ class _Entry:
     queued: float
     after: list[int]
     """By the engine's ids."""
-    follows: Sequence[int] = ()
+    device: int = 0
+    follows: tuple[int, ...] = ()
     """By the ids of spans."""
     submitted: float = math.inf
     started: float = math.inf
     ended: float = -math.inf
     timing: Timing = "host"
-    device: int = 0
     short_since: float | None = None
     settled: float | None = None
     error: str | None = None
@@ -92,9 +92,7 @@ class Recording:
         elif what in ("spill", "restore", "move"):
             tag, storage, device, cause = details
             if cause in self._entries:
-                self._entries[tag] = _Entry(
-                    next(self._ids), (what, storage), now, [], device=device, settled=now
-                )
+                self._entries[tag] = _Entry(next(self._ids), (what, storage), now, [], device, settled=now)
         elif what == "declared":
             self._declared(details[0])
         elif (entry := self._entries.get(details[0].id)) is None:
@@ -104,11 +102,9 @@ class Recording:
         elif what == "short" and entry.short_since is None:
             entry.short_since = now
         elif what == "fed" and entry.short_since is not None:
-            if now > entry.short_since:
-                self._span(
-                    "wait for memory", "memory_wait", entry.short_since, now, details[1], serves=(entry.id,)
-                )
-            entry.short_since = None
+            since, entry.short_since = entry.short_since, None
+            if now > since:
+                self._span("wait for memory", "memory_wait", since, now, details[1], serves=(entry.id,))
 
     def completed(self, report: Report, held: int) -> None:
         batch = report.batch
@@ -129,10 +125,8 @@ class Recording:
         if isinstance(node, Step):
             entry.submitted, (entry.started, entry.ended) = times[0], times
             return
-        details: dict[str, Any] = {
-            "nbytes": node.accesses[0].nbytes,
-            "direction": "upload" if type(node) is Send else "download",
-        }
+        direction = "upload" if type(node) is Send else "download"
+        details: dict[str, Any] = {"nbytes": node.accesses[0].nbytes, "direction": direction}
         self._span("transfer function", "host_copy", *times, entry.device, serves=(entry.id,), **details)
 
     def finish(self) -> None:
@@ -155,11 +149,8 @@ class Recording:
 
     def _add_batch(self, report: Report) -> None:
         batch, zero = report.batch, self._zero
-        device, operations, copies = batch.device, batch.operations, (batch.fills, batch.drains)
-        entries = [
-            self._entries[tag] for tag in {each[1]: None for each in operations} if tag in self._entries
-        ]
-        if not entries:
+        device, operations = batch.device, batch.operations
+        if not (entries := self._entries_of(operation[1] for operation in operations)):
             return
         submitted, started, ended = report.submitted - zero, report.started - zero, report.ended - zero
         for entry in entries:
@@ -181,16 +172,15 @@ class Recording:
             overlapped=sum(nbytes for code, *_, nbytes in moves if code == BESIDE),
         )
         self.trace.spans.append(span)
-        sides = (
-            ("array to staging", "upload", report.filling),
-            ("staging to array", "download", report.draining),
-        )
-        for rows, (name, direction, (began, done)) in zip(copies, sides, strict=True):
-            if not report.lost and (
-                serves := tuple({self._entries[r[0]].id: 0 for r in rows if r[0] in self._entries})
-            ):
+        filling = "array to staging", "upload", batch.fills, report.filling
+        draining = "staging to array", "download", batch.drains, report.draining
+        for name, direction, rows, (began, done) in () if report.lost else (filling, draining):
+            if serves := tuple(entry.id for entry in self._entries_of(row[0] for row in rows)):
                 details = {"serves": serves, "nbytes": sum(row[5] for row in rows), "direction": direction}
                 self._span(name, "host_copy", began - zero, done - zero, device, **details)
+
+    def _entries_of(self, tags: Iterable[int]) -> list[_Entry]:
+        return [self._entries[tag] for tag in dict.fromkeys(tags) if tag in self._entries]
 
     def _add_memory(self, everything: bool) -> None:
         """The engine works ahead of the device, so a change is shown when its batch ran."""
@@ -220,18 +210,16 @@ class Recording:
 
     def _span(self, name: str, kind: str, started: float, ended: float, device: int, **details: Any) -> None:
         timing: Timing = "estimated" if self._simulated else "host"
-        self.trace.spans.append(
-            Span(next(self._ids), name, kind, started, started, started, ended, timing, device, **details)
-        )
+        times = started, started, started, ended
+        self.trace.spans.append(Span(next(self._ids), name, kind, *times, timing, device, **details))
 
     def _add_node(self, entry: _Entry, settled: float) -> None:
         while self._unlinked and self._unlinked[0].id <= entry.id:
             first = self._unlinked.popleft()
             assert isinstance(first.node, Node)
-            first.follows = [
-                e for a in first.node.accesses for e in self._histories[a.storage].add(first.id, a)
-            ]
-        after = {*entry.follows, *(self._entries[each].id for each in entry.after if each in self._entries)}
+            for access in first.node.accesses:
+                first.follows += tuple(self._histories[access.storage].add(first.id, access))
+        after = {*entry.follows, *(each.id for each in self._entries_of(entry.after))}
         self.trace.spans.append(self._node_span(entry, settled, tuple(sorted(after - {entry.id}))))
         entry.has_span = True
 
@@ -250,20 +238,10 @@ class Recording:
                 details["private_bytes"] = shader.interface.private_bytes * invocations
                 details["workgroup_bytes"] = shader.interface.workgroup_bytes * count
             elif node.accesses:
-                details["nbytes"] = (
-                    node.accesses[0].storage.nbytes if type(node) is Free else node.accesses[0].nbytes
-                )
+                details["nbytes"] = node.accesses[0].nbytes
         if entry.started == math.inf:
             entry.submitted = entry.started = entry.ended = settled
-        return Span(
-            entry.id,
-            name,
-            kind,
-            *(min(entry.queued, entry.submitted), entry.submitted, entry.started, entry.ended),
-            "estimated" if self._simulated else entry.timing,
-            None if isinstance(node, Step) else entry.device,
-            after=after,
-            declared_at=place(origin),
-            error=entry.error,
-            **details,
-        )
+        times = min(entry.queued, entry.submitted), entry.submitted, entry.started, entry.ended
+        timing: Timing = "estimated" if self._simulated else entry.timing
+        details.update(after=after, declared_at=place(origin), error=entry.error)
+        return Span(entry.id, name, kind, *times, timing, None if kind == "host" else entry.device, **details)

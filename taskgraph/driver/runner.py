@@ -4,9 +4,8 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVarTuple
 
-from taskgraph.backends.limits import Limits
 from taskgraph.backends.mailbox import Mailbox
 from taskgraph.backends.protocol import Backend, Report
 from taskgraph.driver.checks import Checks
@@ -18,12 +17,16 @@ from taskgraph.engine.core import Engine
 from taskgraph.engine.explain import explain, obstacles
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.segments import Scope
-from taskgraph.engine.tuning import tune
+from taskgraph.engine.tuning import Tuning
 from taskgraph.errors import UsageError
 from taskgraph.graph.nodes import Node
 from taskgraph.plan.compiler import LiveBuffer
 from taskgraph.plan.profile import Profile
 from taskgraph.trace.stats import Memory, Stats, total
+
+Arguments = TypeVarTuple("Arguments")
+StandsFor = Callable[[], list[Node]]
+"""Gives the nodes of which any one would end a wait."""
 
 
 class Runner(HostWork):
@@ -31,38 +34,31 @@ class Runner(HostWork):
     spin = 0.0
     """The seconds for which a thread that waits stays awake."""
 
-    def __init__(
-        self, backends: Sequence[Backend], profiles: Sequence[Profile], limit: int | None, spill: bool
-    ) -> None:
-        self.backends, self.memory_limit, self.spill = backends, limit, spill
+    def __init__(self, devices: Sequence[tuple[Backend, Profile]], limit: int | None, spill: bool) -> None:
+        self.backends = backends = [backend for backend, _ in devices]
+        self.memory_limit, self.spill = limit, spill
         self.adapters = [backend.adapter for backend in backends]
         self.put: Callable[[Any], None] = self.mailbox.put
         """Safe from any thread, and from finalizers."""
         self.root = Scope(family=object())
         self.scopes = {self.root: None}
-        limits = [Limits(adapter) for adapter in self.adapters]
-        self.tables = Tables(backends, limits, self)
-        tunings = [
-            tune(profile, limit, backend.overhead, each.value_alignment)
-            for profile, backend, each in zip(profiles, backends, limits, strict=True)
-        ]
+        self.tables = Tables(backends, self)
+        tunings = [Tuning(profile, limit, b.overhead, b.limits.value_alignment) for b, profile in devices]
         self.engine = Engine(self.root, tunings, spill, self.tables)
-        self.checks = Checks(limits, limit, backends, partial(self.do, self.engine.refused))
+        self.checks = Checks(backends, limit, lambda *refusal: self.do(self.engine.refused, *refusal))
         self.intake = Intake(self.engine, self.tables)
         self.lock = threading.RLock()
         """Held while the engine runs."""
         self.tracing: Callable[[], object] = lambda: None
         """Gives the block that is being traced."""
         self.unusable: str | None = None
-        self.stopped = self._borrowers_wait = False
+        self.stopped = False
         """Once it has stopped, no more nodes will settle."""
         self.awaiting = 0
         """Roughly, the tasks that wait for a node."""
 
     @abstractmethod
-    def block(
-        self, node: Node, timeout: float | None, stands_for: Callable[[], list[Node]] | None = None
-    ) -> bool:
+    def block(self, node: Node, timeout: float | None, stands_for: StandsFor | None = None) -> bool:
         """Wait until it has settled, or the runner has stopped. Returns False on a timeout."""
 
     @abstractmethod
@@ -76,7 +72,7 @@ class Runner(HostWork):
         """Whether the engine cannot go on while this thread waits."""
         return False
 
-    def do(self, function: Callable[..., object], *arguments: object) -> None:
+    def do(self, function: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
         """From any thread: call it on the driver's, soon, and after all that was sent before."""
         if not self.stopped or self.engine.closed:
             self.mailbox.put(partial(function, *arguments))
@@ -89,17 +85,14 @@ class Runner(HostWork):
             # A node that is declared after a batch has been seen to end can be sure that it has. So the
             # devices are asked first, and heard last.
             reports = [report for backend in self.backends for report in backend.collect()]
-            mail, tables.reminder = self.mailbox.take(), None
+            mail = self.mailbox.take()  # it outlives the lock, since it may hold the user's objects
             self.intake.read(mail)
             for report in reports:
                 self._hear(report)
             for backend in self.backends:
                 while id := backend.changed():
                     engine.changed(id)
-            if self._borrowers_wait != bool(tables.waiters.borrowers):
-                self._borrowers_wait = not self._borrowers_wait
-                engine.borrower_waits(self._borrowers_wait)
-            engine.advance()
+            engine.advance(tables.waiters.borrowers > 0)
         jobs, tables.jobs = tables.jobs, []
         for job in jobs:
             job()
@@ -107,14 +100,7 @@ class Runner(HostWork):
         tables.release()
         return doorbells
 
-    def returned(
-        self,
-        function: Function,
-        value: Any,
-        error: BaseException | Failure | None,
-        started: float,
-        kept: bool = False,
-    ) -> None:
+    def returned(self, function: Function, value: Any, error: BaseException | Failure | None) -> None:
         """From the thread that has called it."""
         function.running, node = False, function.node
         failure = error if isinstance(error, Failure | None) else Failure.of(node, error)
@@ -122,8 +108,8 @@ class Runner(HostWork):
             log_late(failure, node)
             failure = None
         if (recording := self.tables.recording) is not None:
-            self.do(recording.called, node, started, self.now())
-        self.do(self.intake.ended, node, function.result, value, failure, kept)
+            self.do(recording.called, node, function.started, self.now())
+        self.do(self.intake.ended, node, function.result, value, failure, function.kept)
 
     def complete(self, node: Node) -> None:
         """On the driver's thread: settle a node that the engine was never told of."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from taskgraph.driver.payloads import Function, lower_download, lower_host, lower_upload, pending
@@ -15,6 +16,8 @@ from taskgraph.plan.compiled import Compiled
 from taskgraph.plan.instance import Instance
 from taskgraph.plan.program import Program
 from taskgraph.units import RESERVE
+
+_fields = attrgetter(*Compute.__match_args__)
 
 
 def declare_run(
@@ -37,7 +40,7 @@ def declare_run(
     as_written = signature.has_hidden_edges(inputs, outputs)
     program = (plan.as_written if as_written else plan.as_planned).for_inputs(inputs)
     instance = Instance(program, inputs, outputs, scope, plan.homes)
-    _check(runner, program, instance, as_written, [*inputs.items(), *outputs.items()])
+    _check(runner, instance, as_written, [*inputs.items(), *outputs.items()])
 
     spills = limit and plan.schedule.peak.nbytes > limit - RESERVE
     reread = set(instance.own) if spills and not (as_written or signature.writes_sources) else ()
@@ -79,45 +82,29 @@ def _in_order(program: Program, instance: Instance, end: Run) -> Iterator[Node |
     """The run's nodes, with each of its own storages after its last use."""
     owner, outside, repeats, with_edges = end.owner, end.after, program.repeats, program.with_edges
     nodes: dict[int, Node] = {}
-    like: Any
-    for position, like in enumerate(map(instance.nodes.__getitem__, program.order)):
-        node = like
+    for position, node in enumerate(map(instance.nodes.__getitem__, program.order)):
         if position in repeats:
-            node = Compute(
-                like.given_name,
-                like.origin,
-                like.accesses,
-                like.launch,
-                like.values,
-                like.grid,
-                like.workgroups,
-            )
+            node = Compute(*_fields(node))
         node.owner, node.after, node.outcome = owner, outside, False
         if position in with_edges:
-            nodes[position], node.after = (
-                node,
-                (*map(nodes.__getitem__, program.after.get(position, ())), *outside),
-            )
+            nodes[position] = node
+            node.after = (*map(nodes.__getitem__, program.after.get(position, ())), *outside)
         yield node
         if position in program.dying:
             yield from [instance.targets[storage][0] for storage in program.dying[position]]
     yield end
 
 
-def _check(
-    runner: Runner, program: Program, instance: Instance, as_written: bool, given: list[tuple[str, Any]]
-) -> None:
+def _check(runner: Runner, instance: Instance, as_written: bool, given: list[tuple[str, Any]]) -> None:
     """Runs pass the same checks if their buffers have the same forms, and are given in the same places."""
-    forms: list[object] = [
-        (s.nbytes, s.home, s.adopted, start, stop) for s, start, stop in instance.targets.values()
-    ]
+    program, targets = instance.program, instance.targets.values()
+    forms: list[object] = [(s.nbytes, s.home, s.adopted, start, stop) for s, start, stop in targets]
     first_places: dict[Storage, int] = {}
     for place, (name, value) in enumerate(given):
         if type(value) is Buffer:
             storage = access_of(value).storage
-            forms.append(
-                (name, place, first_places.setdefault(storage, place), storage.nbytes, storage.adopted)
-            )
+            first_place = first_places.setdefault(storage, place)
+            forms.append((name, place, first_place, storage.nbytes, storage.adopted))
     if not as_written and program.checked == (runner.root.family, forms):
         return
     for storage in instance.own:

@@ -9,7 +9,7 @@ import numpy as np
 from taskgraph.backends.mailbox import new_mailbox
 from taskgraph.backends.simulated import Agenda, SimulatedDevice, StandIn
 from taskgraph.driver.payloads import Function
-from taskgraph.driver.runner import Runner
+from taskgraph.driver.runner import Runner, StandsFor
 from taskgraph.driver.steps import bind_arguments
 from taskgraph.driver.transfers import call_transfer_function
 from taskgraph.driver.waiters import Waiter
@@ -34,19 +34,15 @@ class Simulation(Runner):
         chance: random.Random | None = None,
     ) -> None:
         self.agenda, self._moves_data = Agenda(chance), kernels is not None
-        self.devices = [
-            SimulatedDevice(each, self.agenda, kernel_time, kernels, memory_limit) for each in profiles
-        ]
+        self.devices = [SimulatedDevice(p, self.agenda, kernel_time, kernels, memory_limit) for p in profiles]
         self.mailbox = new_mailbox()
-        super().__init__(self.devices, profiles, memory_limit, spill)
+        super().__init__(list(zip(self.devices, profiles, strict=True)), memory_limit, spill)
 
     def now(self) -> float:
         return self.agenda.time
 
-    def block(
-        self, node: Node, timeout: float | None, stands_for: Callable[[], list[Node]] | None = None
-    ) -> bool:
-        self.mailbox.put(Waiter(node, int, None, borrows()))
+    def block(self, node: Node, timeout: float | None, stands_for: StandsFor | None = None) -> bool:
+        self.mailbox.put(partial(self.tables.waiters.add, Waiter(node, int, None, borrows())))
         while not (self.stopped or node.outcome):
             if not self.step():
                 if timeout is None:
@@ -63,8 +59,8 @@ class Simulation(Runner):
             self.stopped = self.engine.closed
         elif agenda.events:
             agenda.step()
-        elif self.tables.reminder:
-            agenda.time += self.tables.reminder
+        elif self.engine.reminder:
+            agenda.time += self.engine.reminder
             self.do(self.engine.quiet, False)
         else:
             return False
@@ -80,7 +76,7 @@ class Simulation(Runner):
         """No step is async here."""
 
     def _call(self, function: Function, data: Block | Array | None) -> None:
-        given, result, error = function.given, None, None
+        given, result, error, function.started = function.given, None, None, self.now()
         if self._moves_data and not isinstance(given, Host):
             call_transfer_function(self, function, data)
             return
@@ -91,4 +87,4 @@ class Simulation(Runner):
                 error = raised
         elif isinstance(given, Upload) and data is None:
             result = np.broadcast_to(np.zeros((), given.dtype), given.shape)
-        self.returned(function, result, error, self.now())
+        self.returned(function, result, error)

@@ -1,11 +1,11 @@
 """Calls host steps, plain or async."""
 
-import contextvars
 import inspect
 import logging
 import time
 import weakref
 from collections.abc import Awaitable, Callable
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -20,13 +20,14 @@ from taskgraph.graph.nodes import Host, Node, ResultOf
 
 logger = logging.getLogger("taskgraph")
 
-Returned = Callable[[Function, Any, BaseException | None, float], None]
-"""Is told a function's result or its error, and when it started."""
+Returned = Callable[[Function, Any, BaseException | None], None]
+"""Is told a function's result or its error."""
+AsyncCall = Callable[[], Awaitable[Any]]
 
 # Steps may block, and a blocked one must not hold up the others.
 _MOST_THREADS = 512
 
-current_step: contextvars.ContextVar[Function | None] = contextvars.ContextVar("taskgraph step", default=None)
+current_step: ContextVar[Function | None] = ContextVar("taskgraph step", default=None)
 
 
 class Steps:
@@ -35,7 +36,7 @@ class Steps:
         self.workers = Workers("step", _MOST_THREADS)
         self._async: dict[Node, tuple[Loop, anyio.CancelScope | None]] = {}
 
-    def start(self, step: Function, variables: contextvars.Context) -> None:
+    def start(self, step: Function, variables: Context) -> None:
         call = bind_arguments(step)
         if inspect.iscoroutinefunction(call.func) and step.loop is not None:
             self._start_async(step, call, step.loop, variables)
@@ -51,41 +52,34 @@ class Steps:
         return {node for node, (loop, _) in list(self._async.items()) if loop.thread == thread}
 
     def _run_plain(self, step: Function, call: Callable[[], Any]) -> None:
-        started, result, error = time.perf_counter(), None, None
+        step.started, result, error = time.perf_counter(), None, None
         try:
             result = None if step.node.outcome else call()
             if inspect.iscoroutine(coroutine := result):
                 if step.loop is not None:
-                    self._start_async(step, lambda: coroutine, step.loop, contextvars.copy_context())
+                    self._start_async(step, lambda: coroutine, step.loop, copy_context())
                     return
                 result = anyio.run(lambda: coroutine)
         except BaseException as raised:
             error = raised
-        self._returned(step, result, error, started)
+        self._returned(step, result, error)
 
-    def _start_async(
-        self, step: Function, call: Callable[[], Awaitable[Any]], loop: Loop, variables: contextvars.Context
-    ) -> None:
+    def _start_async(self, step: Function, call: AsyncCall, loop: Loop, variables: Context) -> None:
         self._async[step.node] = loop, None
         # A loop that ends first drops the call without a word.
         unstarted = weakref.finalize(call, self._never_ran, step)
         unstarted.atexit = False
-        if not loop.call_soon(
-            loop.spawn, partial(self._run_async, step, call, loop, unstarted), variables, unstarted
-        ):
+        run = partial(self._run_async, step, call, loop, unstarted)
+        if not loop.call_soon(loop.spawn, run, variables, unstarted):
             unstarted()
 
     def _never_ran(self, step: Function) -> None:
         del self._async[step.node]
-        self._returned(
-            step, None, UsageError("the event loop that declared this step has ended"), time.perf_counter()
-        )
+        self._returned(step, None, UsageError("the event loop that declared this step has ended"))
 
-    async def _run_async(
-        self, step: Function, call: Callable[[], Awaitable[Any]], loop: Loop, unstarted: Any
-    ) -> None:
+    async def _run_async(self, step: Function, call: AsyncCall, loop: Loop, unstarted: Any) -> None:
         unstarted.detach()
-        started, result = time.perf_counter(), None
+        step.started, result = time.perf_counter(), None
         error: BaseException | None = None
         try:
             with anyio.CancelScope() as scope:
@@ -97,7 +91,7 @@ class Steps:
                 raise
         finally:
             del self._async[step.node]
-            self._returned(step, result, error, started)
+            self._returned(step, result, error)
 
     def _cancel(self, node: Node) -> None:
         if (running := self._async.get(node)) is not None and running[1] is not None:
@@ -107,10 +101,7 @@ class Steps:
 def bind_arguments(step: Function) -> partial[Any]:
     host = step.given
     assert isinstance(host, Host)
-    values = [
-        value_of(step.inputs[each.position]) if isinstance(each, ResultOf) else each
-        for each in host.arguments
-    ]
+    values = [value_of(step.inputs[a.position]) if type(a) is ResultOf else a for a in host.arguments]
     return partial(host.function, *values)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from taskgraph.backends.limits import Limits
 from taskgraph.backends.protocol import Backend
 from taskgraph.driver.host_memory import HostMemory
 from taskgraph.driver.payloads import Function
@@ -30,8 +29,8 @@ class HostWork(Protocol):
 
 
 class Tables:
-    def __init__(self, backends: Sequence[Backend], limits: Sequence[Limits], work: HostWork) -> None:
-        self._backends, self._limits, self._work = backends, limits, work
+    def __init__(self, backends: Sequence[Backend], work: HostWork) -> None:
+        self._backends, self._work = backends, work
         self.payloads: dict[Node, Any] = {}
         """Of the unfinished nodes. The thread that declares one adds it."""
         self.adopted: weakref.WeakKeyDictionary[Storage, Any] = weakref.WeakKeyDictionary()
@@ -42,7 +41,6 @@ class Tables:
         self.jobs: list[Callable[[], object]] = []
         """For after the engine's turn, as is dropping the user's objects: a finalizer can do anything."""
         self._finished: list[Node] = []
-        self.reminder: float | None = None
         self._held: dict[Block, None] = {}
         self._held_bytes = self.peak_bytes = 0
         """Of all devices together."""
@@ -82,10 +80,9 @@ class Tables:
 
     def grid(self, node: Compute, device: int) -> Grid | Exception:
         x, y, z = self.payloads[node].tolist()
+        direct = dataclasses.replace(node, grid=(x, y, z), workgroups=x * y * z)
         try:
-            self._limits[device].check_compute(
-                dataclasses.replace(node, grid=(x, y, z), workgroups=x * y * z)
-            )
+            self._backends[device].limits.check_compute(direct)
         except UsageError as error:
             return error
         return x, y, z
@@ -93,19 +90,12 @@ class Tables:
     def lend(self, node: Node, block: Block) -> None:
         self.payloads[node].value = self._backends[block.device].buffer(block)
 
-    def failed(self, node: Node) -> None:
-        if self.recording is not None:
-            self.recording.settled([node])
-        self.waiters.settled([node])
-
-    def finished(self, nodes: list[Node]) -> None:
+    def settled(self, nodes: list[Node], finished: bool) -> None:
         if self.recording is not None:
             self.recording.settled(nodes)
         self.waiters.settled(nodes)
-        self._finished += nodes
-
-    def remind(self, seconds: float) -> None:
-        self.reminder = seconds
+        if finished:
+            self._finished += nodes
 
     def note(self, what: Note, *details: Any) -> None:
         if self.recording is not None:

@@ -75,9 +75,7 @@ def _attach(runner: Runner, recording: Recording) -> None:
         runner.tables.recording = recording
         runner.engine.trace("per kernel" if recording.trace.per_kernel else "together", True)
         for device in runner.engine.devices:
-            recording.begin(
-                device.index, device.ledger.held, [each for each in device.resident if not each.adopted]
-            )
+            recording.begin(device.index, device.ledger.held, [s for s in device.resident if not s.adopted])
 
 
 def _detach(runner: Runner, recording: Recording) -> None:

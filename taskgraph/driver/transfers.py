@@ -26,24 +26,22 @@ class _Window:
 
 def call_transfer_function(runner: Runner, function: Function, data: Block | Array | None) -> None:
     node: Any = function.given
-    fills, (access,), started = isinstance(node, Upload), node.accesses, runner.now()
+    fills, (access,), function.started = isinstance(node, Upload), node.accesses, runner.now()
     array: Any = data
-    result, error, watch = None, None, None
+    shape, dtype, result, error, watch = node.shape, node.dtype, None, None, None
     if isinstance(data, Block):
         backend = runner.backends[data.device]
         if (array := backend.memory(data)) is None:
             runner.do(runner.engine.lost, data.device, lost := backend.lost or DeviceLostError())
             failure = Failure(DeviceLostError, "failed, because the device was lost", function.node, lost)
-            runner.returned(function, None, failure, started)
+            runner.returned(function, None, failure)
             return
         array = np.asarray(_Window(array[access.start % 4 :][: access.nbytes], backend.buffer(data)))
         watch = weakref.ref(array.base)
         if fills:
             array.fill(0)
     try:
-        array = (
-            np.zeros(node.shape, node.dtype) if array is None else array.view(node.dtype).reshape(node.shape)
-        )
+        array = np.zeros(shape, dtype) if array is None else array.view(dtype).reshape(shape)
         result = _checked((node.source if fills else node.target)(array), array, fills)
         if fills:
             result = None if watch else array
@@ -54,8 +52,9 @@ def call_transfer_function(runner: Runner, function: Function, data: Block | Arr
     window = watch and watch()
     if window is not None and error is None and fills:
         # A block that stays mapped cannot go to the device, so its content goes by another.
-        result = np.array(window).view(node.dtype).reshape(node.shape)
-    runner.returned(function, result, error, started, kept=window is not None)
+        result = np.array(window).view(dtype).reshape(shape)
+    function.kept = window is not None
+    runner.returned(function, result, error)
     if window is not None:
         weakref.finalize(window, runner.do, runner.engine.view_dropped, function.node).atexit = False
     del window  # the error's traceback holds this frame

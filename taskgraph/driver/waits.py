@@ -61,7 +61,7 @@ def settled(runner: Runner, node: Node, checked: bool = True) -> Generator[Any, 
         else:
             woken = anyio.Event()
             waiter = Waiter(node, woken.set, running_loop(), borrows())
-        runner.mailbox.put(waiter)
+        runner.mailbox.put(partial(runner.tables.waiters.add, waiter))
         runner.mailbox.ring()
         if not runner.stopped:
             yield from (woken if loop else woken.wait()).__await__()

@@ -48,7 +48,7 @@ class Engine:
         self._placing = Placing(self.contents, self.hazards, costs) if len(devices) > 1 else None
         self._operations = Operations(self._residency, self._placing, costs, outside)
         issuer = Issuer(self.flow, self._residency, self._operations)
-        self._turns = Turns(self._residency, issuer)
+        self._turns = Turns(issuer)
         self._forming = Forming(issuer, self._turns, outside)
         self.steps: dict[Segment, None] = {}
         """Those of the host steps that are running."""
@@ -56,6 +56,8 @@ class Engine:
         self._kept: dict[Node, Block] = {}
         """Staging that transfer functions have kept a view of."""
         self._closing = self.closed = False
+        self.reminder = 0.0
+        """If set by `advance`, the seconds after which to call `quiet`, unless something else happens."""
 
     def declare(self, items: Iterable[Node | Storage], run: Run | None = None) -> None:
         """Nodes in program order, and storages whose last handle has gone. `run` ends a graph's nodes."""
@@ -108,10 +110,8 @@ class Engine:
         else:
             self._operations.functions_running -= 1
         if failure is not None and not segment.failures:
-            failure.culprit, segment.failures[node] = (
-                node.id,
-                failure,
-            )  # an event may be set before it has an id
+            failure.culprit = node.id  # an event may be set before it has an id
+            segment.failures[node] = failure
         if segment.failures and not node.outcome:
             self.flow.settle_failed(node)
         if kept and segment.staging is not None:
@@ -154,12 +154,8 @@ class Engine:
     def trace(self, nodes: Tracing, memory: bool) -> None:
         self._forming.tracing, self.contents.tracing = nodes, memory
 
-    def borrower_waits(self, waits: bool) -> None:
-        """Whether code that has a buffer on loan is waiting for a node."""
-        self._residency.borrower_waits = waits or self._closing
-
     def quiet(self, long: bool) -> None:
-        """Nothing has happened for the time that `remind` was given, or if `long`, for several seconds."""
+        """Nothing has happened for the time of the `reminder`, or if `long`, for several seconds."""
         self._residency.may_wait = False
         for device in self.devices if long else ():
             device.ledger.trim(device.ledger.idle_bytes)
@@ -167,19 +163,18 @@ class Engine:
 
     def close(self) -> None:
         """Once all that can finish has."""
-        self._closing = self._residency.borrower_waits = True
+        self._closing = True
 
-    def advance(self) -> None:
+    def advance(self, borrower_waits: bool = False) -> None:
+        """`borrower_waits`: code that has a buffer on loan is waiting for a node."""
         flow, turns = self.flow, self._turns
+        self.reminder, self._residency.borrower_waits = 0.0, borrower_waits or self._closing
         while not self.closed:
             if flow.doomed:
                 flow.spread()
             elif flow.unblocked:
                 self._start(flow.unblocked.popleft())
-            elif not (
-                (turns.delays and turns.take_one())
-                or ((turns.delays or self._closing) and self._break_stall())
-            ):
+            elif not (turns.delays or self._closing) or not (turns.take_one() or self._break_stall()):
                 break
         self._residency.may_wait |= not turns.delays
         for device in self.devices:
@@ -259,7 +254,7 @@ class Engine:
             if self._turns.force():
                 return True
             if self._residency.may_wait:
-                self._outside.remind(_PATIENCE)
+                self.reminder = _PATIENCE
                 return False
         if not self._closing or self._steps_running:
             return False

@@ -23,9 +23,7 @@ class Device:
         self.rates = costs.rates[index]
         self.ledger = Ledger(index, tuning, outside)
         self.staging = Staging(self.ledger, tuning)
-        self.ordinary, self.express = (
-            Line(self.ledger, self.staging, tuning, outside, e) for e in (False, True)
-        )
+        self.ordinary, self.express = (Line(self.staging, tuning, outside, each) for each in (False, True))
         self.line = self.ordinary
         """The one that is being added to. The other has posted all that it has."""
         self.awaited = False
@@ -58,14 +56,14 @@ class Device:
         return self.staging.is_worth_waiting(use, nbytes) and self.is_busy
 
     def switch(self, line: Line) -> None:
-        self.line.flush()
+        self.line.close(flush=True)
         self.line = line
 
     def post(self, urgent: bool) -> None:
         """While the device has plenty to do, the open batch stays open, and may yet become a wave."""
         line = self.line
         if urgent or self.awaited or len(line.posted) < 4 or line.seconds < self.tuning.window_seconds / 2:
-            line.flush()
+            line.close(flush=True)
             self.awaited = False
         for block in [each for each in self.disowned if self.ledger.is_unused(each)] if self.disowned else ():
             self.disowned.remove(block)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 
 from taskgraph.engine.batches import Batch, Block, Operation, Part
 from taskgraph.engine.segments import Segment
@@ -55,10 +56,14 @@ class Draft(Batch):
     movable_seconds: float = 0.0
     """Of the downloads among those."""
     long_kernels: list[int] = field(default_factory=list)
-    workgroups: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    workgroups: defaultdict[str, int] = field(default_factory=partial(defaultdict, int))
     spent: list[Block] = field(default_factory=list)
     """Staging that goes back to the pool when it is posted."""
     parked: list[Segment] = field(default_factory=list)
+
+    @property
+    def has_content(self) -> bool:
+        return bool(self.parts or self.work or self.staging or self.uploads)
 
     @property
     def seconds(self) -> float:

@@ -23,9 +23,8 @@ def obstacles(root: Scope, running: list[Segment], node: Node) -> list[Node]:
         current = stack.pop()
         direct = [*before[current], *(each.segment for each in current.gates or ())]
         if isinstance(current.nodes[0], Join):
-            direct += [
-                each for each in islice(current.scope.segments, _MOST_SEARCHED) if each.first < current.first
-            ]
+            pending = islice(current.scope.segments, _MOST_SEARCHED)
+            direct += [each for each in pending if each.first < current.first]
         if not direct:
             found.append(current)
         stack += [earlier for earlier in dict.fromkeys(direct) if earlier not in visited]

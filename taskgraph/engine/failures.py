@@ -49,8 +49,7 @@ class Failure:
         return Failure(NodeError, "was dropped before it wrote the data", node, self.error(node))
 
     def error(self, node: Node) -> TaskGraphError:
-        error = self.kind(
-            ("" if node.id == self.culprit else f"{node} could not run, because ") + self.message
-        )
+        consequence = "" if node.id == self.culprit else f"{node} could not run, because "
+        error = self.kind(consequence + self.message)
         error.__cause__ = self.cause
         return error

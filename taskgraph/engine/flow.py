@@ -122,7 +122,7 @@ class Flow:
         if failure.kind is not Cancelled and failure.seen_at == NEVER:
             scope.failures.setdefault(failure, node)
         node.outcome = failure
-        self._outside.failed(node)
+        self._outside.settled([node], False)
         self._tell_dependents(node, segment)
         if run is not None and (run.first_failed is None or node.id < run.first_failed.id):
             run.first_failed = node
@@ -147,7 +147,7 @@ class Flow:
         if watchers := segment.watchers:
             for later in [later for node in nodes for later in watchers.pop(node, ())]:
                 self.unblock(later)
-        self._outside.finished(nodes)
+        self._outside.settled(nodes, True)
         self._settled(segment, len(succeeded))
         segment.unfinished -= len(nodes)
         if not segment.unfinished:

@@ -17,20 +17,7 @@ from taskgraph.engine.protocol import Outside, Tracing
 from taskgraph.engine.segments import Segment
 from taskgraph.engine.turns import Turns
 from taskgraph.graph.buffers import NEVER, Storage
-from taskgraph.graph.nodes import (
-    Compute,
-    Copy,
-    Fetch,
-    Fill,
-    Free,
-    Join,
-    Node,
-    Run,
-    Send,
-    Signal,
-    Step,
-    has_function,
-)
+from taskgraph.graph.nodes import Compute, Copy, Fetch, Fill, Free, Join, Node, Run, Send, Signal, Step
 from taskgraph.host.forms import Region
 from taskgraph.host.pending import Conflicts
 from taskgraph.units import MiB
@@ -38,9 +25,11 @@ from taskgraph.units import MiB
 # Others that use a segment's buffers wait for all of it, so it must not be long.
 _MOST_NODES, _MOST_BYTES = 256, 256 * MiB
 _ON_THE_HOST = (Step, Signal, Join, Run)
-_ON_THE_QUEUE = (Send, Compute, Copy, Fill)
-_KEPT_BY_THE_QUEUE = {*product(_ON_THE_QUEUE, (Compute, Copy, Fill, Fetch, Free)), (Fetch, Free)}
-"""The kinds at the ends of an `after=` edge that the order of one device's batches is enough for."""
+Found = Conflicts[Node] | None
+"""What a node has to follow for its host arrays."""
+_KEPT_BY_THE_QUEUE: dict[type, set[type]] = {Fetch: {Free}}
+"""By its earlier end, the later ends of an `after=` edge that the order of one device's batches keeps."""
+_KEPT_BY_THE_QUEUE |= {kind: {Compute, Copy, Fill, Fetch, Free} for kind in (Send, Compute, Copy, Fill)}
 
 
 class Forming:
@@ -56,19 +45,14 @@ class Forming:
         users, host, compiled = self._hazards.users, self._flow.host, self._device.compiled
         late_uses, several, id = self._contents.late_uses, self._several, self.last_id
         segment: Any = None
-        scope, stop, nbytes, meets_others = None, 0, 0, False
+        scope, stop, nbytes = None, 0, 0
         for node in items:
             if (kind := type(node)) is Storage:
                 self._release(node, id, segment)
                 continue
             node.id = id = id + 1
             if id >= stop or node.owner is not scope:
-                segment, scope, nbytes, meets_others = (
-                    self._next(segment, meets_others, node, run),
-                    node.owner,
-                    0,
-                    False,
-                )
+                segment, scope, nbytes = self._next(segment, node, run), node.owner, 0
                 stop = id + (1 if self.tracing == "per kernel" else _MOST_NODES)
             conflicts = None
             if kind is Compute:
@@ -77,36 +61,22 @@ class Forming:
                 _mark_released(storage := node.accesses[0].storage, id)
                 is_plain = storage not in late_uses
             elif (kind is Send or kind is Fetch) and (region := node.region) is not None:
-                is_plain = node.private or not (
-                    conflicts := host.add(node, region, kind is Send, kind is Fetch)
-                )
-                if (nbytes := nbytes + region.form.nbytes) >= _MOST_BYTES:
-                    stop = 0
+                conflicts = None if node.private else host.add(node, region, kind is Send, kind is Fetch)
+                is_plain, nbytes = not conflicts, nbytes + region.form.nbytes
+                stop = stop if nbytes < _MOST_BYTES else 0
             else:
                 is_plain = kind is Copy or kind is Fill
             for earlier in node.after:
-                if earlier.segment is not segment or (type(earlier), kind) not in _KEPT_BY_THE_QUEUE:
+                if earlier.segment is not segment or kind not in _KEPT_BY_THE_QUEUE.get(type(earlier), ()):
                     is_plain = False
-            for access in node.accesses if users else ():
-                if access.storage in users:
-                    is_plain = False
-            if is_plain and not several:
+            if is_plain and not (several or (users and self._hazards.meets(node))):
                 node.segment = segment
                 segment.nodes.append(node)
-                continue
-
-            meets = any(access.storage in users for access in node.accesses)
-            may_wait_long = self._may_wait_long(segment, node, conflicts)
-            if may_wait_long or self._follows_a_compile(segment, node, meets or bool(conflicts)):
-                if segment.nodes:
-                    segment = self._next(segment, meets_others, node, run)
-                segment.alone, segment.may_wait_long, meets, stop = True, may_wait_long, bool(users), 0
-            node.segment, meets_others = segment, meets_others or meets
-            segment.nodes.append(node)
-            self._add_edges(segment, node, conflicts)
+            elif (segment := self._add_with_edges(segment, node, conflicts, run)).alone:
+                stop = 0
         self.last_id = id
         if segment is not None:
-            self._close(segment, meets_others)
+            self._close(segment)
 
     def order_on_result(self, node: Node, region: Region) -> None:
         """A result has turned out to be an array. The steps that get it may change it, so they take turns."""
@@ -114,16 +84,13 @@ class Forming:
             if type(later) is Step and node in later.passed and not later.outcome:
                 self._order_on_host(later, self._flow.host.add(later, region, True, True))
 
-    def _next(self, previous: Segment | None, meets_others: bool, node: Node, run: Segment | None) -> Segment:
+    def _next(self, previous: Segment | None, node: Node, run: Segment | None) -> Segment:
         if previous is not None:
-            self._close(previous, meets_others)
+            self._close(previous)
         if run is not None and type(node) is Run:
             run.first = run.next = node.id
             return run
-        segment = Segment(node.owner, node.id, self.tracing)
-        if run is not None:
-            segment.run = run
-        return segment
+        return Segment(node.owner, node.id, self.tracing, run)
 
     def _release(self, storage: Storage, last_id: int, segment: Segment | None) -> None:
         if not _mark_released(storage, last_id):
@@ -133,21 +100,30 @@ class Forming:
         else:
             segment.releases.setdefault(segment.nodes[-1], []).append(storage)
 
-    def _may_wait_long(self, segment: Segment, node: Node, conflicts: Conflicts[Node] | None) -> bool:
+    def _add_with_edges(self, segment: Segment, node: Node, conflicts: Found, run: Segment | None) -> Segment:
+        """Returns its segment, which is a new one if it must stand alone."""
+        meets, may_wait_long = self._hazards.meets(node), self._may_wait_long(node, conflicts)
+        if may_wait_long or self._follows_a_compile(segment, node, meets or bool(conflicts)):
+            segment = self._next(segment, node, run) if segment.nodes else segment
+            segment.alone, segment.may_wait_long, meets = True, may_wait_long, bool(self._hazards.users)
+        node.segment, segment.meets_others = segment, segment.meets_others or meets
+        segment.nodes.append(node)
+        self._add_edges(segment, node, conflicts)
+        return segment
+
+    def _may_wait_long(self, node: Node, conflicts: Found) -> bool:
         if type(node) is not Compute and (
             self._several
             or not isinstance(node, Send | Fetch | Copy | Fill | Free)
-            or has_function(node)
+            or node.has_function
             or (type(node) is Free and node.accesses[0].storage in self._contents.late_uses)
             or (conflicts and not all(_is_read_first(earlier, node) for earlier in conflicts[0]))
         ):
             return True
-        for earlier in node.after:
-            if earlier.outcome is not True and (
-                earlier.outcome
-                or (earlier.segment.may_wait_long and not earlier.segment.issued)
-                or not self._queue_suffices(earlier, node)
-            ):
+        for earlier in [each for each in node.after if each.outcome is not True]:
+            if earlier.outcome or not self._queue_suffices(earlier, node):
+                return True
+            if earlier.segment.may_wait_long and not earlier.segment.issued:
                 return True
         for access in node.accesses:
             others = self._hazards.users.get(access.storage)
@@ -158,15 +134,14 @@ class Forming:
     def _follows_a_compile(self, segment: Segment, node: Node, meets_others: bool) -> bool:
         if self._several or (type(node) is Compute and node.launch.key not in self._device.compiled):
             return not self._several
-        return bool(self._device.compiling) and (
-            meets_others or any(earlier.segment not in (None, segment) for earlier in node.after)
-        )
+        has_edges = meets_others or any(earlier.segment not in (None, segment) for earlier in node.after)
+        return has_edges and bool(self._device.compiling)
 
     def _queue_suffices(self, earlier: Node, node: Node) -> bool:
         """Whether an `after=` edge is kept by the order of batches, with no wait on the host."""
         if type(node) is Free:
-            return bool(earlier.accesses) and not (self._several or has_function(earlier))
-        if (type(earlier), type(node)) not in _KEPT_BY_THE_QUEUE:
+            return bool(earlier.accesses) and not (self._several or earlier.has_function)
+        if type(node) not in _KEPT_BY_THE_QUEUE.get(type(earlier), ()):
             return False
         # The data's own moves carry the order from one device to the next.
         return not self._several or any(
@@ -174,7 +149,7 @@ class Forming:
             for access, other in product(node.accesses, earlier.accesses)
         )
 
-    def _add_edges(self, segment: Segment, node: Node, conflicts: Conflicts[Node] | None) -> None:
+    def _add_edges(self, segment: Segment, node: Node, conflicts: Found) -> None:
         flow, scope, late_uses = self._flow, segment.scope, self._contents.late_uses
         for earlier in node.after:
             if earlier.segment is not segment:
@@ -191,20 +166,20 @@ class Forming:
         elif type(node) is Free:
             for earlier in late_uses.get(node.accesses[0].storage, ()):
                 flow.watch(earlier, segment)
-        elif has_function(node):
+        elif node.has_function:
             previous, scope.last_function = scope.last_function, node
             if type(previous) is Send and previous.segment is not None:
                 flow.follow(previous.segment, segment)  # its function has returned by the time it is issued
             elif previous is not None:
                 flow.watch(previous, segment)
-        if type(node) is not Free and (self._several or (type(node) is Fetch and has_function(node))):
+        if type(node) is not Free and (self._several or (type(node) is Fetch and node.has_function)):
             for access in node.accesses:
                 uses = late_uses.setdefault(access.storage, deque())
                 while uses and uses[0].segment is None:
                     uses.popleft()
                 uses.append(node)
 
-    def _order_on_host(self, node: Node, conflicts: Conflicts[Node] | None) -> None:
+    def _order_on_host(self, node: Node, conflicts: Found) -> None:
         if not conflicts:
             return
         flow, segment, (earlier_nodes, writers) = self._flow, node.segment, conflicts
@@ -222,7 +197,7 @@ class Forming:
         if segment.tracing:
             self._outside.note("follows", node, earlier_nodes)
 
-    def _close(self, segment: Segment, meets_others: bool) -> None:
+    def _close(self, segment: Segment) -> None:
         """Issue it now if it can be. Only one that has to wait needs edges for its buffers."""
         flow, first = self._flow, segment.nodes[0]
         segment.unfinished = len(segment.nodes)
@@ -232,15 +207,9 @@ class Forming:
             flow.add(segment)
             if segment.tracing:
                 self._outside.note("declared", segment.nodes)
-        on_the_host = type(first) in _ON_THE_HOST
-        if (
-            on_the_host
-            or meets_others
-            or segment.blockers
-            or flow.doomed
-            or self._several
-            or segment.scope.oldest
-        ):
+        on_the_host = isinstance(first, _ON_THE_HOST)
+        follows_others = segment.meets_others or segment.blockers or segment.scope.oldest
+        if on_the_host or follows_others or flow.doomed or self._several:
             segment.blockers += 1
             if not on_the_host:
                 self._issuer.wait(segment)

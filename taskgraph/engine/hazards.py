@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from operator import attrgetter
 
 from taskgraph.engine.flow import Flow
@@ -11,17 +12,18 @@ from taskgraph.graph.buffers import Access, Storage
 from taskgraph.graph.history import History
 from taskgraph.graph.nodes import Node
 
+_storage_of = attrgetter("storage")
 
+
+@dataclass(slots=True)
 class Users:
     """The waiting segments that use one buffer."""
 
-    __slots__ = ("alone", "alone_writing", "history", "segments")
-
-    def __init__(self, history: History[Segment]) -> None:
-        self.history = history
-        self.segments: OrderedDict[Segment, None] = OrderedDict()
-        self.alone = self.alone_writing = 0
-        """The accesses by nodes that stand alone and may wait for long."""
+    history: History[Segment]
+    segments: OrderedDict[Segment, None]
+    alone: int = 0
+    alone_writing: int = 0
+    """The accesses by nodes that stand alone and may wait for long."""
 
 
 class Hazards:
@@ -34,11 +36,11 @@ class Hazards:
         accesses = segment.accesses = [access for node in segment.unissued for access in node.accesses]
         if not segment.alone:
             written = {access.storage for access in accesses if access.writes}
-            storages = dict.fromkeys([access.storage for access in accesses])
+            storages = dict.fromkeys(map(_storage_of, accesses))
             segment.accesses = [Access(each, 0, each.nbytes, True, each in written) for each in storages]
         for access in segment.accesses:
             if (users := self.users.get(access.storage)) is None:
-                users = self.users[access.storage] = Users(History(self._join))
+                users = self.users[access.storage] = Users(History(self._join), OrderedDict())
             users.segments[segment] = None
             users.alone += segment.may_wait_long
             users.alone_writing += segment.may_wait_long and access.writes
@@ -61,6 +63,9 @@ class Hazards:
                 unused.append(access.storage)
         segment.accesses = segment.positions = None
         return unused
+
+    def meets(self, node: Node) -> bool:
+        return not self.users.keys().isdisjoint(map(_storage_of, node.accesses))
 
     def uses(self, segment: Segment, storage: Storage) -> bool:
         return storage in self.users and segment in self.users[storage].segments

@@ -20,17 +20,9 @@ _MOST_EXPRESS_NODES = 64
 
 class Issuer:
     def __init__(self, flow: Flow, residency: Residency, operations: Operations) -> None:
-        self.flow, self._residency, self._operations, self._placing = (
-            flow,
-            residency,
-            operations,
-            operations.placing,
-        )
-        self.hazards, self.admission, self.contents = (
-            residency.hazards,
-            residency.admission,
-            residency.contents,
-        )
+        self.flow, self._residency, self._operations = flow, residency, operations
+        self.hazards, self.admission = residency.hazards, residency.admission
+        self.contents, self._placing = residency.contents, operations.placing
         self.devices = residency.contents.devices
         self._parts = itertools.count()
 
@@ -51,9 +43,8 @@ class Issuer:
             return False
         for access in (access for node in nodes for access in node.accesses):
             block = device.resident.get(access.storage)
-            if access.storage in self.contents.backups or (
-                block and (block.used if access.writes else block.written) > device.ledger.finished
-            ):
+            follows = (block.used if access.writes else block.written) if block else 0
+            if follows > device.ledger.finished or access.storage in self.contents.backups:
                 return False
         return sum(self._operations.costs.of(node, 0) for node in nodes) <= seconds / 4
 
@@ -68,14 +59,8 @@ class Issuer:
         device, by_kind, releases = self.devices[0], self._operations.by_kind, segment.releases
         if device.line.express != express:
             device.switch(device.express if express else device.ordinary)
-        careful = bool(
-            self._placing
-            or segment.failures
-            or self.contents.faults
-            or device.lost
-            or segment.alone
-            or segment.tracing
-        )
+        troubled = segment.failures or self.contents.faults or device.lost
+        careful = bool(troubled or self._placing or segment.alone or segment.tracing)
         self._residency.plenty = -1 if careful else self.admission.plenty(segment, device.ledger)
         start, batch, delay = segment.next, device.line.batch, None
         stop = segment.first + len(segment.nodes)
@@ -143,9 +128,9 @@ class Issuer:
         return obstacle
 
     def _failure(self, node: Node, device: Device) -> Failure | None:
-        if own := node.segment.failures.get(node):
-            failure: Failure = own
-            return failure
+        segment: Segment = node.segment
+        if node in segment.failures:
+            return segment.failures[node]
         causes = [earlier.outcome for earlier in node.after if isinstance(earlier.outcome, Failure)]
         if cause := causes[0] if causes else fault_in(self.contents.faults, node.accesses):
             return cause.inherited_by(node)

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from taskgraph.engine.batches import Block, Use
 from taskgraph.engine.protocol import Outside
 from taskgraph.engine.tuning import Tuning
-from taskgraph.units import RESERVE, UNLIMITED
+from taskgraph.units import RESERVE
 
 _LONG_IDLE = 128  # batches
 
@@ -17,9 +17,8 @@ _LONG_IDLE = 128  # batches
 class Ledger:
     def __init__(self, device: int, tuning: Tuning, outside: Outside) -> None:
         self.device, self._outside = device, outside
-        self.limit = UNLIMITED if tuning.limit is None else tuning.limit
-        self.ceiling = self.limit
-        """The limit, or less after the device has refused an allocation."""
+        self.limit = self.ceiling = tuning.limit
+        """The ceiling is the limit, or less after the device has refused an allocation."""
         self.refusal: Exception | None = None
         self.held = self.peak = self._overhead = tuning.overhead
         self.bytes = {"buffer": 0, "upload": 0, "download": 0}

@@ -12,7 +12,6 @@ from collections.abc import Mapping
 
 from taskgraph.engine.batches import MOVE, Block, Operation, Span, Use
 from taskgraph.engine.drafts import SMALL_TRANSFER, Draft, Slot
-from taskgraph.engine.ledger import Ledger
 from taskgraph.engine.protocol import Outside
 from taskgraph.engine.staging import Staging
 from taskgraph.engine.tuning import Tuning
@@ -24,13 +23,11 @@ from taskgraph.host.forms import Region
 class Line:
     """One device's ordinary batches, or its express ones."""
 
-    def __init__(
-        self, ledger: Ledger, staging: Staging, tuning: Tuning, outside: Outside, express: bool
-    ) -> None:
-        self._ledger, self._staging, self._tuning, self._outside = ledger, staging, tuning, outside
+    def __init__(self, staging: Staging, tuning: Tuning, outside: Outside, express: bool) -> None:
+        self._ledger, self._staging, self._tuning, self._outside = staging.ledger, staging, tuning, outside
         self.express, self._waves = express, tuning.profile.waves and not express
         self._upload_rate, self._download_rate = tuning.profile.upload_rate, tuning.profile.download_rate
-        self.batch = Draft(ledger.device, express, 1)
+        self.batch = Draft(staging.ledger.device, express, 1)
         self.previous: Draft | None = None
         """Closed, but held back so that an upload can still join it."""
         self.posted: deque[Draft] = deque()
@@ -45,10 +42,7 @@ class Line:
 
     @property
     def is_busy(self) -> bool:
-        batch = self.batch
-        return bool(
-            self.posted or self.previous or batch.parts or batch.staging or batch.work or batch.uploads
-        )
+        return bool(self.posted or self.previous or self.batch.has_content)
 
     def use(self, block: Block, writes: bool) -> None:
         batch = block.batch = self.batch
@@ -84,11 +78,8 @@ class Line:
         done, batch = 0, self.batch
         while done < nbytes:
             first, left, early = start + done, nbytes - done, self.previous
-            if (
-                early
-                and (slot := self._early_slot(early, block, left + first % 4))
-                and (room := slot.take(first, left))
-            ):
+            slot = early and self._early_slot(early, block, left + first % 4)
+            if early and slot and (room := slot.take(first, left)):
                 batch = block.batch = early
                 block.used = block.written = batch.number
                 batch.traced |= self.traced
@@ -137,25 +128,22 @@ class Line:
         if not self.express:
             block.used = batch.number
 
-    def close(self) -> None:
-        batch = self.batch
-        if not (batch.work or batch.staging or batch.parts or batch.uploads):
+    def close(self, flush: bool = False) -> None:
+        """End the open batch. Unless flushed, it is held back if the next upload could hide in it."""
+        if self.previous is not None and (flush or self.batch.has_content):
+            self._post(self.previous)
+        if not (batch := self.batch).has_content:
             return
-        self._post_previous()
-        self._last_used = {
-            "upload": batch.up.end if batch.up else 0,
-            "download": batch.down.end if batch.down else 0,
-        }
         self.seconds += batch.seconds
-        self.previous, self.batch = batch, Draft(batch.device, self.express, batch.number + 1, self.traced)
+        if self._waves and batch.long_kernels and self.posted and not flush:
+            self.previous = batch
+        else:
+            self._post(batch)
+        up, down = batch.up, batch.down
+        self._last_used = {"upload": up.end if up else 0, "download": down.end if down else 0}
+        self.batch = Draft(batch.device, self.express, batch.number + 1, self.traced)
         self.most_kernels = self._tuning.batch_kernels
         self.spans.clear()
-        if not (self._waves and batch.long_kernels and self.posted):
-            self._post_previous()
-
-    def flush(self) -> None:
-        self.close()
-        self._post_previous()
 
     def finish(self) -> Draft:
         batch = self.posted.popleft()
@@ -188,18 +176,16 @@ class Line:
             previous.early_up = Slot(early)
         return previous.early_up
 
-    def _post_previous(self) -> None:
-        batch, self.previous = self.previous, None
-        if batch is None:
-            return
+    def _post(self, batch: Draft) -> None:
+        self.previous = None
         if batch.movable and self._waves and self._hides(batch, max(move[-1] for move in batch.movable)):
             work = weave(batch.work, batch.long_kernels, batch.movable)
         else:
             work = batch.work + batch.movable
         batch.operations = batch.uploads + work + batch.downloads
+        batch.is_empty, batch.work, batch.uploads, batch.downloads = not batch.operations, [], [], []
+        self._outside.submit(batch)
+        self.posted.append(batch)
         self._ledger.posted += 1
         for block in batch.spent:
             self._staging.release(block)
-        self.posted.append(batch)
-        batch.is_empty, batch.work, batch.uploads, batch.downloads = not batch.operations, [], [], []
-        self._outside.submit(batch)

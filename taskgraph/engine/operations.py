@@ -183,9 +183,8 @@ class Operations:
         nbytes = min(source.nbytes - segment.relayed, 2 * origin.tuning.piece)
         if (region := self._outside.host_memory(nbytes)) is None:
             return host_is_full(node, nbytes)
-        origin.line.download(
-            node.id, region, origin.resident[source.storage], source.start + segment.relayed, nbytes
-        )
+        block = origin.resident[source.storage]
+        origin.line.download(node.id, region, block, source.start + segment.relayed, nbytes)
         segment.region, segment.relay_batch = region, origin.line.batch
         return park(segment, origin.line.batch, origin)
 

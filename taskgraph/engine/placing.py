@@ -1,7 +1,7 @@
 """Which device a node goes to, where there are several."""
 
 from collections.abc import Collection
-from itertools import islice
+from itertools import chain, islice
 
 from taskgraph.engine.devices import Device
 from taskgraph.engine.hazards import Hazards
@@ -54,11 +54,8 @@ class Placing:
                 if node.accesses in device.line.spans and device.index not in unable(node.launch.key, ()):
                     return device.index  # as for the same buffers a moment ago
         written = [access.storage for access in node.accesses if access.writes]
-        uses = {
-            each: None
-            for storage in written
-            for each in islice(self._hazards.upcoming(storage), LOOK_AHEAD + 1)
-        }
+        upcoming = (islice(self._hazards.upcoming(storage), LOOK_AHEAD + 1) for storage in written)
+        uses = dict.fromkeys(chain.from_iterable(upcoming))
         later_nodes = [each for each in uses if each is not node and type(each) is not Free]
         allowed = [device.index for device in devices if device.lost is None] or [0]
         for each in (node, *later_nodes):

@@ -51,14 +51,8 @@ class Outside(Protocol):
 
     def lend(self, node: Node, block: Block) -> None: ...
 
-    def failed(self, node: Node) -> None:
-        """It has its outcome, though its arrays may still be in use."""
-
-    def finished(self, nodes: list[Node]) -> None:
-        """They have their outcomes, and touch nothing any more."""
-
-    def remind(self, seconds: float) -> None:
-        """Answer with `quiet`, unless something else happens first."""
+    def settled(self, nodes: list[Node], finished: bool) -> None:
+        """They have their outcomes. A failed one is told twice, and uses its arrays until it is finished."""
 
     def note(self, what: Note, *details: Any) -> None:
         """Something that only a trace wants to know."""

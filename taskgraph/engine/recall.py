@@ -26,7 +26,7 @@ def recall(
     """`among` are the only segments that the verdict can fail, if that is known."""
     submitted = [outside.pause(device.index) for device in contents.devices]
     for device in contents.devices:
-        device.line.flush()
+        device.line.close(flush=True)
     skipped: dict[Node, Failure] = {}
     spoiled: Faults = {}
     for _, batch, nodes in sorted(_parts(contents.devices, among)):
@@ -35,10 +35,8 @@ def recall(
             if type(node) is not Free and node not in node.segment.failures:
                 failure = verdict(node, batch.device, batch.number <= submitted[batch.device][batch.express])
                 if failure is None and skipped:
-                    cause = next(filter(None, map(skipped.get, node.after)), None) or fault_in(
-                        spoiled, node.accesses
-                    )
-                    failure = cause and cause.inherited_by(node)
+                    causes = *map(skipped.get, node.after), fault_in(spoiled, node.accesses)
+                    failure = next((cause.inherited_by(node) for cause in causes if cause), None)
             if failure is not None:
                 skipped[node] = failure
                 flow.fail(node, failure)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Self
 
 from taskgraph.engine.batches import Batch, Block, Part
 from taskgraph.engine.failures import Failure
@@ -21,12 +22,12 @@ class Segment:
 
     alone = may_wait_long = False
     """It may wait long if it stands alone for more than a compile."""
+    meets_others = False
+    """It uses a buffer that a waiting segment uses."""
     in_order = False
     """It must not take the express line."""
     awaits_writer = False
     """An earlier node writes its source, so what that held at the call means nothing."""
-    run: "Segment | None" = None
-    """The end of the graph's run that it is part of."""
 
     followers: "list[Segment] | None" = None
     """They wait until this is issued."""
@@ -58,8 +59,9 @@ class Segment:
     nodes_left = 0
     first_failed: Node | None = None
 
-    def __init__(self, scope: "Scope", first: int, tracing: Tracing = "") -> None:
-        self.scope, self.tracing, self.state = scope, tracing, BLOCKED
+    def __init__(self, scope: "Scope", first: int, tracing: Tracing = "", run: Self | None = None) -> None:
+        """`run` is the end of the graph's run that it is part of."""
+        self.scope, self.tracing, self.run, self.state = scope, tracing, run, BLOCKED
         self.nodes: list[Node] = []
         self.first = self.next = first
         """The ids of its first node, and of the first that is not issued."""

@@ -17,24 +17,24 @@ _SMALLEST = 64 * KiB
 
 class Staging:
     def __init__(self, ledger: Ledger, tuning: Tuning) -> None:
-        self._ledger, self._tuning = ledger, tuning
+        self.ledger, self._tuning = ledger, tuning
         self.reserve = {use: ledger.allocate(use, RESERVE_BLOCK) for use in ("upload", "download")}
 
     def take(self, use: Use, wanted: int) -> Block:
         """A block for a batch that is likely to move `wanted` bytes."""
         reserve = self.reserve[use]
         assert reserve is not None
-        if wanted <= RESERVE_BLOCK and self._ledger.is_unused(reserve):
+        if wanted <= RESERVE_BLOCK and self.ledger.is_unused(reserve):
             return reserve
         return self.find(use, wanted) or reserve
 
     def release(self, block: Block) -> None:
         if block.size != RESERVE_BLOCK:
-            self._ledger.release(block)
+            self.ledger.release(block)
 
     def is_worth_waiting(self, use: Use, wanted: int) -> bool:
         """Whether only blocks that are still in use stand between a long transfer and proper staging."""
-        if self._ledger.bytes[use] > RESERVE_BLOCK or self._size(wanted) < _SMALLEST:
+        if self.ledger.bytes[use] > RESERVE_BLOCK or self._size(wanted) < _SMALLEST:
             return False
         if (block := self.find(use, wanted)) is not None:
             self.release(block)
@@ -42,7 +42,7 @@ class Staging:
 
     def borrow(self, use: Use, nbytes: int) -> Block | None:
         """A block for a transfer function. It may be held for ever, so these get only part of the room."""
-        ledger, size = self._ledger, max(1 << (nbytes - 1).bit_length(), _SMALLEST)
+        ledger, size = self.ledger, max(1 << (nbytes - 1).bit_length(), _SMALLEST)
         spare = ledger.capacity - ledger.live
         if size > min(self._tuning.piece, spare // 3, self._tuning.ring - ledger.borrowed):
             return None
@@ -51,16 +51,13 @@ class Staging:
         return block
 
     def give_back(self, block: Block) -> None:
-        self._ledger.borrowed -= block.size
-        self._ledger.release(block)
+        self.ledger.borrowed -= block.size
+        self.ledger.release(block)
 
     def _size(self, wanted: int) -> int:
-        spare = max(self._ledger.capacity - self._ledger.live, 4) // 4
-        return min(
-            LONG_TRANSFER if wanted <= LONG_TRANSFER else spare,
-            1 << spare.bit_length() - 1,
-            self._tuning.piece,
-        )
+        spare = max(self.ledger.capacity - self.ledger.live, 4) // 4
+        most = min(1 << spare.bit_length() - 1, self._tuning.piece)
+        return most if wanted > LONG_TRANSFER else min(most, LONG_TRANSFER)
 
     def find(self, use: Use, wanted: int) -> Block | None:
         """A block of the right size if one can be had, else one of any size that the pool has."""
@@ -68,11 +65,11 @@ class Staging:
         if size >= _SMALLEST and (block := self._get(use, size)):
             return block
         sizes = [_SMALLEST << shift for shift in range((self._tuning.piece // _SMALLEST).bit_length())]
-        pooled = [size for size in sizes if self._ledger.pool[use].get(size)]
-        return self._ledger.reuse(use, pooled[-1]) if pooled else None
+        pooled = [size for size in sizes if self.ledger.pool[use].get(size)]
+        return self.ledger.reuse(use, pooled[-1]) if pooled else None
 
     def _get(self, use: Use, size: int) -> Block | None:
-        ledger = self._ledger
+        ledger = self.ledger
         alike = ledger.pool[use][size]
         if not (alike and ledger.is_unused(alike[0])):
             few = len(alike) < 2

@@ -4,17 +4,14 @@ from heapq import heappop, heappush
 
 from taskgraph.engine.issuing import Issuer
 from taskgraph.engine.memory.admission import Delay
-from taskgraph.engine.memory.residency import Residency
 from taskgraph.engine.segments import Scope, Segment
 
 
 class Turns:
-    def __init__(self, residency: Residency, issuer: Issuer) -> None:
-        self._residency, self._issuer = residency, issuer
-        self._queues = residency.admission.queues
-        self._turns, self._short, self._new = map(
-            self._queues.__getitem__, (Delay.TURN, Delay.SHORT, Delay.NEW)
-        )
+    def __init__(self, issuer: Issuer) -> None:
+        self._admission, self._issuer = issuer.admission, issuer
+        self._queues = issuer.admission.queues
+        self._turns = self._queues[Delay.TURN]
         self.delays: dict[Scope, Delay] = {}
 
     def try_now(self, segment: Segment) -> Delay | None:
@@ -42,7 +39,7 @@ class Turns:
         """Give a scope its turn. Returns False if none can use one."""
         if self._issuer.is_full():
             return False
-        for queue in (self._short, self._new):
+        for queue in (self._queues[Delay.SHORT], self._queues[Delay.NEW]):
             if queue and self._take_turn(next(iter(queue))):
                 return True
         if not self._turns:
@@ -52,20 +49,18 @@ class Turns:
 
     def force(self) -> bool:
         """No device has work, so issue a segment that waits for others. Returns whether one moved."""
-        self._residency.forced = True
+        self._admission.forced = True
         moved = any(map(self._force, (Delay.SHORT, Delay.PASSING, Delay.NEW)))
-        self._residency.forced = False
+        self._admission.forced = False
         return moved
 
     def _force(self, delay: Delay) -> bool:
-        queue = self._queues[delay]
+        queue, devices = self._queues[delay], self._issuer.devices
         for _ in range(len(queue)):
             scope = next(iter(queue))
             # Spilling to get past the scope's own step would only pile its data up on the host.
             passes_a_step = scope.steps_running and scope.ready[0][1].earlier is not None
-            if not passes_a_step and (
-                self._take_turn(scope) or any(each.is_busy for each in self._issuer.devices)
-            ):
+            if not passes_a_step and (self._take_turn(scope) or any(each.is_busy for each in devices)):
                 return True
             if scope in queue:
                 queue.move_to_end(scope)

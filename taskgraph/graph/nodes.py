@@ -47,6 +47,11 @@ class Node:
         """The device memory that it needs at once."""
         return sum(storage.nbytes for storage in {access.storage for access in self.accesses})
 
+    @property
+    def has_function(self) -> bool:
+        """Whether it is a transfer in function form."""
+        return False
+
     def _default_name(self) -> str:
         return f"{self.kind} {self.accesses[-1].storage.label}" if self.accesses else self.kind
 
@@ -75,6 +80,10 @@ class Upload(_Shaped):
     kind = "copy_in"
     source: Array | Function | Input
 
+    @property
+    def has_function(self) -> bool:
+        return callable(self.source)
+
     def host_arrays(self) -> Sequence[tuple[Array, bool, bool]]:
         return [(self.source, True, False)] if isinstance(self.source, np.ndarray) else ()
 
@@ -88,6 +97,10 @@ class Download(_Shaped):
     """The object that the user gave as `out`, which is the node's result."""
     counted: bool = True
     """False where the library fetches something for itself."""
+
+    @property
+    def has_function(self) -> bool:
+        return callable(self.target)
 
     def host_arrays(self) -> Sequence[tuple[Array, bool, bool]]:
         return [(self.target, False, True)] if isinstance(self.target, np.ndarray) else ()
@@ -105,6 +118,10 @@ class Transfer(WithArray):
 
     private: bool = False
     """The array is a snapshot or a new result, which no other node can touch."""
+
+    @property
+    def has_function(self) -> bool:
+        return self.region is None
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -231,12 +248,3 @@ class Join(Node):
     """Waits only until no more than this many nodes are pending."""
     failures: Sequence[tuple[Any, Node]] = ()
     """Those of its scope that nobody had seen when it ended."""
-
-
-def has_function(node: Node) -> bool:
-    """Whether it is a transfer in function form."""
-    if isinstance(node, Transfer):
-        return node.region is None
-    if isinstance(node, Upload):
-        return callable(node.source)
-    return isinstance(node, Download) and callable(node.target)

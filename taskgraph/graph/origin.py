@@ -2,35 +2,49 @@
 
 import os
 import sys
+from types import CodeType, FrameType
 from typing import Any
 
 Origin = tuple[str, int]
 
 INTERNAL: Origin = ("<taskgraph>", 0)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_MOST_FILES = 4096  # a notebook makes one for each cell that it runs
+_MOST_KNOWN = 4096  # a notebook makes new code for each cell that it runs
 
 
-class _Files(dict[str, dict[int, Origin] | None]):
-    """The origins in each file, or None for this package's own. A loop's nodes then share theirs."""
+class _Origins(dict[int, Origin]):
+    """Those in one code object, by instruction. A frame would search its function for the line each time."""
 
-    def __missing__(self, filename: str) -> dict[int, Origin] | None:
-        if len(self) >= _MOST_FILES:
-            self.clear()
-        return self.setdefault(filename, None if filename.startswith(_PACKAGE) else {})
+    __slots__ = ("code", "is_internal")
+
+    def __init__(self, code: CodeType) -> None:
+        self.code, self.is_internal = code, code.co_filename.startswith(_PACKAGE)
 
 
-_files = _Files()
+_known: dict[int, _Origins] = {}
+"""By the id of the code, which is slow to hash. Each entry keeps its code alive."""
 
 
 def caller() -> Origin:
     """The innermost frame outside this package."""
     frame: Any = sys._getframe(2)
-    while (lines := _files[frame.f_code.co_filename]) is None:
-        if (frame := frame.f_back) is None:
-            return INTERNAL
-    line = frame.f_lineno
-    return lines.get(line) or lines.setdefault(line, (frame.f_code.co_filename, line))
+    try:
+        while (origins := _known[id(frame.f_code)]).is_internal:
+            frame = frame.f_back
+        return origins[frame.f_lasti]
+    except (KeyError, AttributeError):
+        return _learn(frame)
+
+
+def _learn(frame: FrameType | None) -> Origin:
+    if len(_known) >= _MOST_KNOWN:
+        _known.clear()
+    while frame is not None:
+        origins = _known.setdefault(id(frame.f_code), _Origins(frame.f_code))
+        if not origins.is_internal:
+            return origins.setdefault(frame.f_lasti, (frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return INTERNAL
 
 
 def place(origin: Origin) -> str:

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from taskgraph.errors import TaskGraphError
 from taskgraph.graph.buffers import Access, Storage
-from taskgraph.graph.nodes import Free, Node, has_function
+from taskgraph.graph.nodes import Free, Node
 from taskgraph.host.arrays import Array
 from taskgraph.plan.template import Template
 
@@ -75,7 +75,7 @@ def _check_frees(
 
 
 def _check_host(nodes: Sequence[Node], step: dict[Node, int]) -> None:
-    functions = [step[node] for node in nodes if has_function(node)]
+    functions = [step[node] for node in nodes if node.has_function]
     if functions != sorted(functions):
         _reject("its transfer functions are out of order")
     uses = [(node, array, writes) for node in nodes for array, _, writes in node.host_arrays() if array.size]

@@ -30,13 +30,8 @@ class Instance:
         owner: Owner,
         homes: Mapping[Storage, int],
     ) -> None:
-        self._program, self._inputs, self._outputs, self._owner, self._homes = (
-            program,
-            inputs,
-            outputs,
-            owner,
-            homes,
-        )
+        self.program, self._owner, self._homes = program, owner, homes
+        self._inputs, self._outputs = inputs, outputs
         self._packed: dict[tuple[Binding, str], bytes | Input] = {}
         self._about = "", ""
         self.own: list[Storage] = []
@@ -49,8 +44,8 @@ class Instance:
             raise UsageError("{} {!r}: {}".format(*self._about, error)) from None
 
     def _target(self, storage: Storage) -> Target:
-        signature = self._program.signature
-        name = signature.names.get(storage) or self._program.stand_ins.get(storage)
+        signature = self.program.signature
+        name = signature.names.get(storage) or self.program.stand_ins.get(storage)
         if name is None:
             return self._fresh(storage)
         value, shaped, self._about = self._inputs[name], name in signature.template.shaped, ("input", name)
@@ -121,7 +116,7 @@ class Instance:
         shape, dtype = node.shape, node.dtype
         if type(source) is Input:
             source, self._about = self._inputs[source.name], ("input", source.name)
-            if node.accesses[0].storage in self._program.stand_ins:
+            if node.accesses[0].storage in self.program.stand_ins:
                 shape, dtype = target.storage.shape, target.storage.dtype
             if type(source) is Buffer:
                 check_same_form(source, shape, dtype)
@@ -149,22 +144,15 @@ class Instance:
     def _value(self, binding: Binding, parameter: bytes | Input) -> bytes | Input:
         if not isinstance(parameter, Input):
             return parameter
-        key, value, self._about = (
-            (binding, parameter.name),
-            self._inputs[parameter.name],
-            ("input", parameter.name),
-        )
+        self._about = "input", parameter.name
+        key, value = (binding, parameter.name), self._inputs[parameter.name]
         if key not in self._packed:
             if isinstance(value, Buffer):
                 raise UsageError(
                     "it stands for a value. To pass a buffer, give the input a shape and a dtype"
                 )
-            blank = value is BLANK
-            self._packed[key] = (
-                value
-                if isinstance(value, Input)
-                else bytes(binding.min_size)
-                if blank
-                else binding.pack(value)
-            )
+            if value is BLANK:
+                self._packed[key] = bytes(binding.min_size)
+            else:
+                self._packed[key] = value if isinstance(value, Input) else binding.pack(value)
         return self._packed[key]

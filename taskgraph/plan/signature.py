@@ -9,7 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Buffer, Input, Storage, access_of
-from taskgraph.graph.nodes import Compute, Host, Upload, arrays_among, has_function
+from taskgraph.graph.nodes import Compute, Host, Upload, arrays_among
 from taskgraph.host.arrays import Array, as_array
 from taskgraph.host.forms import Region
 from taskgraph.host.pending import PendingAccesses
@@ -31,7 +31,7 @@ class Signature:
         """Those read on the host's side after a kernel wrote them. An array would miss the change."""
         kernel_written: set[Storage] = set()
         self._uploads: Counter[str] = Counter()
-        self._functions = sum(map(has_function, template.nodes))
+        self._functions = sum(node.has_function for node in template.nodes)
         self._bounds = np.array([byte_bounds(array) for array, _ in self.arrays], np.uint64).reshape(-1, 2).T
         self._writes = np.array([writes for _, writes in self.arrays], bool)
         for node in template.nodes:

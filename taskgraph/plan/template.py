@@ -6,7 +6,7 @@ from typing import Literal
 
 from taskgraph.graph.buffers import Access, Input, Storage
 from taskgraph.graph.history import History
-from taskgraph.graph.nodes import Compute, Host, Node, Upload, has_function
+from taskgraph.graph.nodes import Compute, Host, Node, Upload
 from taskgraph.host.regions import HostOrder
 
 Reason = Literal[
@@ -55,7 +55,7 @@ class Template:
             if type(node) is not Compute:
                 for array, reads, writes in node.host_arrays():
                     found |= dict.fromkeys(arrays.add(index, array, writes, reads)[0], "host array")
-                if has_function(node):
+                if node.has_function:
                     found |= dict.fromkeys(last_function, "transfer function")
                     last_function = [index]
             edges.append(found)

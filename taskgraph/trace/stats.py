@@ -52,9 +52,8 @@ class Stats:
 def total(each: Sequence[Stats], peak: int) -> Stats:
     """Of several devices. Their peaks may have come at different times, so that of all is given."""
     counters = [counter.name for counter in fields(Stats) if counter.type in (int, float)]
-    sums = {name: sum(getattr(stats, name) for stats in each) for name in counters} | {
-        "peak_device_bytes": peak
-    }
+    sums = {name: sum(getattr(stats, name) for stats in each) for name in counters}
+    sums["peak_device_bytes"] = peak
     names, executor = ", ".join(stats.device for stats in each), max(stats.executor for stats in each)
     return Stats(**sums, device=names, devices=tuple(each), executor=executor)
 

@@ -9,7 +9,7 @@ from taskgraph.engine.batches import PAINT
 from taskgraph.engine.core import Engine
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.segments import Scope
-from taskgraph.engine.tuning import tune
+from taskgraph.engine.tuning import Tuning
 from taskgraph.graph.buffers import Access, Storage
 from taskgraph.graph.nodes import Fetch, Fill, Free, Join, Send, Signal, Step
 from taskgraph.graph.origin import INTERNAL
@@ -26,7 +26,7 @@ class Bench:
     def __init__(self):
         self.root, self.refusal = Scope(family=object()), None
         self.history, self.requests, self._running = [], [], []
-        self.engine = Engine(self.root, [tune(tg.Profile(), None, 0, 256)], True, Answering(self._answer))
+        self.engine = Engine(self.root, [Tuning(tg.Profile(), None, 0, 256)], True, Answering(self._answer))
 
     def tell(self, *inputs):
         """Each is a method's name and its arguments. Afterwards, `requests` are those that these led to."""
@@ -59,11 +59,11 @@ class Bench:
 
     @property
     def finished(self):
-        return [node.id for (nodes,) in self.asked("finished") for node in nodes]
+        return [node.id for nodes, finished in self.asked("settled") if finished for node in nodes]
 
     @property
     def failed(self):
-        return {node.id: node.outcome for (node,) in self.asked("failed")}
+        return {nodes[0].id: nodes[0].outcome for nodes, finished in self.asked("settled") if not finished}
 
     @property
     def submitted(self):

@@ -27,8 +27,8 @@ class Transcript:
 
     def add(self, name, arguments):
         self.requests.append((name, self._plain(arguments)))
-        if name == "failed":
-            self.failures.append(arguments[0].outcome)
+        if name == "settled" and not arguments[1]:
+            self.failures.append(arguments[0][0].outcome)
 
     def _plain(self, value):
         match value:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import wgpu
 
-from taskgraph.backends.protocol import Adapter
+from taskgraph.backends.adapter import Adapter
 from taskgraph.errors import DeviceError, UsageError
 
 MAPPABLE = "mappable-primary-buffers"

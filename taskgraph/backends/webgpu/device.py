@@ -13,9 +13,10 @@ from typing import Any
 
 import wgpu
 
+from taskgraph.backends.adapter import Adapter
 from taskgraph.backends.limits import PARAMETER_BYTES, Limits
 from taskgraph.backends.mailbox import NATIVE, Doorbell
-from taskgraph.backends.protocol import Adapter, Report
+from taskgraph.backends.protocol import Report
 from taskgraph.backends.webgpu import native
 from taskgraph.backends.webgpu.adapters import MAPPABLE, OPENGL, open_device
 from taskgraph.backends.webgpu.bindings import Bindings, Record, release
@@ -47,6 +48,7 @@ class WebGpuDevice:
 
     def __init__(self, index: int, choice: object, waves: bool | None) -> None:
         self.device, self.adapter, self._shared = open_device(choice, waves)
+        self.limits = Limits(self.adapter)
         mappable = MAPPABLE in self.adapter.features
         if waves and not mappable:
             raise UsageError(f"waves=True needs the feature {MAPPABLE}, which {self.adapter} lacks")
@@ -75,7 +77,7 @@ class WebGpuDevice:
                 buffer.destroy()
             kind = DeviceLostError if is_loss(error) else DeviceError
             raise kind(f"cannot use {self.adapter}: {str(error).splitlines()[-1].strip()}") from error
-        alignment = Limits(self.adapter).value_alignment
+        alignment = self.limits.value_alignment
         self._pipelines = Pipelines(self.device, self._exclusive)
         self._bindings = Bindings(self._pipelines, self._handles, self._values, alignment)
         self._encoder = Encoder(self._bindings, self._handles, self._values, scratch, alignment)

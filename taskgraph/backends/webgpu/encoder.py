@@ -55,9 +55,8 @@ class Encoder:
                 continue
             _, tag, source, source_start, target, start, nbytes = operation
             if code == BESIDE:
-                if (
-                    after_kernel
-                ):  # a new pass takes the next kernel's barrier to its start, ahead of this copy
+                if after_kernel:
+                    # A new pass takes the next kernel's barrier to its start, ahead of this copy.
                     commands += END_PASS, 0, 0, 0, 0, 0, 0
                 self._tag = tag
                 self._stream(source, source_start, target, start, nbytes)
@@ -127,25 +126,14 @@ class Encoder:
 
     def _copy(self, source: Block, source_start: int, target: Block, start: int, nbytes: int) -> None:
         if nbytes:
-            self._lists.commands += (
-                COPY,
-                self._tag,
-                self._handles[source],
-                source_start,
-                self._handles[target],
-                start,
-                nbytes,
-            )
+            commands, handles = self._lists.commands, self._handles
+            commands += COPY, self._tag, handles[source], source_start, handles[target], start, nbytes
 
     def _paint(self, target: Block, start: int, nbytes: int, pattern: bytes) -> None:
         lists = self._lists
         if pattern == b"\0" and not (start | nbytes) % 4:
-            if (
-                not start
-                and nbytes <= _ZEROED_IN_THE_PASS
-                and lists.commands
-                and lists.commands[-7] == DISPATCH
-            ):
+            is_in_a_pass = lists.commands and lists.commands[-7] == DISPATCH
+            if is_in_a_pass and not start and nbytes <= _ZEROED_IN_THE_PASS:
                 span = target if nbytes == target.size else (target, 0, nbytes)
                 self._dispatch("zero", (span,), -(-nbytes // _BYTES_A_WORKGROUP))
             else:

@@ -35,13 +35,13 @@ class Delay(Enum):
 class Admission:
     def __init__(self, ledgers: Sequence[Ledger], root: Scope, look_ahead: int) -> None:
         self._ledgers, self._root, self._look_ahead = ledgers, root, look_ahead
-        self.queues: dict[Delay, OrderedDict[Scope, None]] = {
-            delay: OrderedDict() for delay in (Delay.SHORT, Delay.NEW, Delay.PASSING, Delay.TURN)
-        }
+        self.queues: dict[Delay, OrderedDict[Scope, None]] = {delay: OrderedDict() for delay in Delay}
         """The scopes with ready segments, by what delays the first of those."""
         self._short, self._new = self.queues[Delay.SHORT], self.queues[Delay.NEW]
         self.promised = 0
         """What the started scopes still need."""
+        self.forced = False
+        """Nothing else can move, so the segment at hand need not wait its turn."""
 
     def add(self, segment: Segment, is_counted: Callable[[Storage], bool]) -> None:
         """The segment has to wait. Follow the bytes that it holds, as if its calls ran one at a time."""
@@ -95,11 +95,9 @@ class Admission:
             return -1 if self._short or self._new else ledger.capacity * BUFFER_SHARE - self.promised
         return ledger.capacity * BUFFER_SHARE if segment.scope.started and segment.earlier is None else -1
 
-    def may_take(
-        self, segment: Segment, ledger: Ledger, need: int, forced: bool, can_wait: bool
-    ) -> Delay | None:
+    def may_take(self, segment: Segment, ledger: Ledger, need: int, can_wait: bool) -> Delay | None:
         """`can_wait`: memory can only come from other scopes, and they may yet free it."""
-        scope = segment.scope
+        scope, forced = segment.scope, self.forced
         if segment.accesses is None:
             # It is tried as it is declared, when nothing is known of what follows.
             if ledger.live + need > self.plenty(segment, ledger):

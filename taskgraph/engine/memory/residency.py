@@ -30,10 +30,8 @@ class Residency:
         self._devices, self._outside = contents.devices, outside
         self.plenty = -1.0
         """As `Admission.plenty`, for the segment at hand."""
-        self.forced = False
-        """Nothing else can move, so the segment at hand need not wait its turn."""
         self.may_wait = True
-        """Even so, memory that is on loan or that other scopes hold may yet come back."""
+        """Even if nothing can move, memory that is on loan or that other scopes hold may yet come back."""
         self.borrower_waits = False
 
     def bring(self, node: Node, accesses: Sequence[Access], device: Device) -> Obstacle:
@@ -48,7 +46,7 @@ class Residency:
                 node.owner.started = True
                 contents.hold(storage, device, block, node.id, not access.reads and access.replaces)
                 continue
-            obstacle = self._make_room(node, node.segment, accesses, device)
+            obstacle = self._make_room(node, accesses, device)
             if node.segment.tracing and obstacle is not Delay.TURN:
                 self._outside.note("short" if isinstance(obstacle, Delay) else "fed", node, device.index)
             if obstacle is not None:
@@ -58,11 +56,9 @@ class Residency:
                 contents.written(access.storage, device)
         return None
 
-    def _make_room(
-        self, node: Node, segment: Segment, accesses: Sequence[Access], device: Device
-    ) -> Obstacle:
+    def _make_room(self, node: Node, accesses: Sequence[Access], device: Device) -> Obstacle:
         """And bring all the buffers."""
-        contents, resident, ledger = self.contents, device.resident, device.ledger
+        contents, resident, ledger, segment = self.contents, device.resident, device.ledger, node.segment
         segment.next = node.id
         absent: dict[Storage, bool] = {}
         """Whether the node replaces all of each."""
@@ -77,12 +73,12 @@ class Residency:
         need, may_ask_again = sum([storage.padded for storage in absent]), True
         can_wait = self.may_wait and not self.spill
         while absent:
-            if obstacle := self.admission.may_take(segment, ledger, need, self.forced, can_wait):
+            if obstacle := self.admission.may_take(segment, ledger, need, can_wait):
                 return obstacle
             if segment.accesses is not None and (obstacle := self._spill_for(node, accesses, device, need)):
                 return obstacle
             if ledger.live + need > ledger.capacity:
-                if not self.forced or device.is_busy or self._may_come_back(segment, device):
+                if not self.admission.forced or device.is_busy or self._may_come_back(segment, device):
                     return Delay.SHORT
                 # A lowered ceiling is a guess. Only the limit refuses a node without asking the device.
                 if not may_ask_again or ledger.live + need > ledger.capacity + ledger.limit - ledger.ceiling:
@@ -137,11 +133,9 @@ class Residency:
             return None
         goal = ledger.capacity * (_SPILL_DOWN_TO if early else 1)
         staying = {access.storage for access in accesses} | contents.lent | contents.pinned
-        movable = [
-            s for s in device.resident if s not in staying and not (s.adopted and s.home == device.index)
-        ]
-        distances = {storage: self._distance(storage, device) for storage in movable}
-        for storage in sorted(movable, key=distances.__getitem__, reverse=True):
+        staying.update(each for each in device.resident if each.adopted and each.home == device.index)
+        distances = {each: self._distance(each, device) for each in device.resident if each not in staying}
+        for storage in sorted(distances, key=distances.__getitem__, reverse=True):
             if ledger.live + need <= goal:
                 break
             if not distances[storage][0] and len(contents.holders(storage)) == 1:
@@ -169,11 +163,7 @@ class Residency:
         if not (alike := ledger.pool["buffer"].get(size)):
             return None
         newest = not (for_upload or line.express or alike[-1].downloading is line.batch)
-        if (
-            not newest
-            and len(alike) <= _MOST_SPARE_BLOCKS
-            and self._is_in_the_way(alike[0], device, for_upload)
-        ):
+        if not newest and len(alike) <= _MOST_SPARE_BLOCKS and _is_in_the_way(alike[0], device, for_upload):
             for_staging = max(device.tuning.ring - ledger.bytes["upload"] - ledger.bytes["download"], 0)
             is_few = len(alike) * size <= 2 * device.tuning.piece
             if is_few and (spare := ledger.allocate("buffer", size, optional=True, leaving=for_staging)):
@@ -181,14 +171,6 @@ class Residency:
                 return spare
         device.reuses += bool(alike)
         return ledger.reuse("buffer", size, newest) if alike else None
-
-    def _is_in_the_way(self, block: Block, device: Device, for_upload: bool) -> bool:
-        line = device.line
-        if line.express and block.used > device.ledger.finished:
-            return True
-        if for_upload:
-            return block.batch is line.batch or (block.batch is line.previous and block.batch is not None)
-        return block.downloading is line.batch
 
     def _may_come_back(self, segment: Segment, device: Device) -> bool:
         if not self.borrower_waits and any(storage in device.resident for storage in self.contents.lent):
@@ -209,6 +191,15 @@ class Residency:
         mend = "Free buffers sooner, or use smaller ones" + ("" if self.spill else ", or allow spill=True")
         reason = f"needs {format_bytes(need)} more, and {bound}. Held by: {held_by}. {mend}"
         return Failure(MemoryLimitError, reason, node)
+
+
+def _is_in_the_way(block: Block, device: Device, for_upload: bool) -> bool:
+    line = device.line
+    if line.express and block.used > device.ledger.finished:
+        return True
+    if for_upload:
+        return block.batch is line.batch or (block.batch is line.previous and block.batch is not None)
+    return block.downloading is line.batch
 
 
 def park(segment: Segment, batch: Draft, device: Device) -> Delay:
