@@ -22,7 +22,7 @@ from taskgraph.engine import segments
 from taskgraph.errors import Cancelled, TaskGraphError, UsageError
 from taskgraph.graph import nodes
 from taskgraph.graph.buffers import Buffer, Input, Output, Storage, access_of, is_view
-from taskgraph.graph.nodes import Download, Host, Join, Node, Parts, Signal, Upload
+from taskgraph.graph.nodes import Download, Host, Join, Node, Parts, Run, Signal, Upload
 from taskgraph.graph.origin import INTERNAL, Origin, caller
 from taskgraph.graph.verbs import Verbs
 
@@ -87,8 +87,8 @@ class Scope(Verbs[Event]):
         runner, earlier = self._runner, () if after is None else self._nodes(after)
         plan = graph._compiled_for(runner.memory_limit)
         next(self._count)
-        end, result = declare_run(runner, self._owner, plan, inputs, outputs, earlier, (name, caller()))
-        return Event(runner, end, result)
+        end = pending(Run(name, caller(), ()), self._owner, earlier)
+        return Event(runner, end, declare_run(runner, plan, inputs, outputs, end))
 
     def scope(self) -> "Scope":
         """A scope inside this one."""

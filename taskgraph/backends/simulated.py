@@ -91,7 +91,7 @@ class SimulatedDevice:
         self.held = 0
         self.room: int | None = None
         """What the card really has. An allocation beyond it fails."""
-        self._agenda, self._kernel_time, self._kernels, self._limit = agenda, kernel_time, kernels, limit
+        self.agenda, self._kernel_time, self._kernels, self._limit = agenda, kernel_time, kernels, limit
         self._memory: dict[Block, Any] = {}
         self._turns: dict[Block, _Turns] = {}
         self.stages: Stages[_Job] = Stages(depth=3, values_room=0)
@@ -132,7 +132,7 @@ class SimulatedDevice:
         assert len(set(batch.staging)) == len(batch.staging), "a batch would wait for its own turn"
         job = _Job(batch.express, batch.follows, [self._turns[block] for block in batch.staging])
         job.batch = batch
-        agenda = self._agenda
+        agenda = self.agenda
         # The engine takes the other half of the host's time for each transfer.
         agenda.engine_free_at = max(agenda.engine_free_at, agenda.time)
         agenda.engine_free_at += (len(batch.fills) + len(batch.drains)) * self.profile.node_time / 2
@@ -154,14 +154,14 @@ class SimulatedDevice:
 
     def resume(self, skipped: list[int]) -> None:
         self.stages.skip(skipped)
-        self._agenda.at(self._agenda.time, self._proceed)
+        self.agenda.at(self.agenda.time, self._proceed)
 
     def lose(self, error: Exception) -> None:
         self.lost = error
         self._proceed()
 
     def _proceed(self) -> None:
-        stages, agenda = self.stages, self._agenda
+        stages, agenda = self.stages, self.agenda
         if self.lost:
             stages.give_up()
         for express in (True, False):
@@ -177,7 +177,7 @@ class SimulatedDevice:
 
     def _plan_copies(self, copies: list[HostCopy], happen: Callable[[], None]) -> tuple[float, float]:
         """No part ends sooner than one thread can do it."""
-        agenda, profile, nbytes = self._agenda, self.profile, sum(copy[5] for copy in copies)
+        agenda, profile, nbytes = self.agenda, self.profile, sum(copy[5] for copy in copies)
         started = ended = agenda.time
         if nbytes > _PART // 2:
             started = max(started, agenda.copiers_free_at)

@@ -10,7 +10,6 @@ import dataclasses
 import logging
 import math
 import os
-import sys
 import threading
 import time
 import weakref
@@ -56,7 +55,7 @@ class Driver(Runner):
         profiles = [dataclasses.replace(_PROFILES[b.adapter.kind], waves=b.waves) for b in backends]
         self.spin = 0.0 if cores() < 4 + len(backends) or any(each.software for each in profiles) else _SPIN
         self.mailbox = mailbox = new_mailbox()
-        self._devices, self._drained = backends, threading.Event()
+        self._devices, self._drained, self.now = backends, threading.Event(), time.perf_counter
         self._thread = threading.Thread(target=self._drive, name="taskgraph driver", daemon=True)
         self._steps, self._compilers = Steps(self.returned), Workers("compile", 4)
         try:
@@ -75,9 +74,6 @@ class Driver(Runner):
                 _running.discard(self)
                 self._stop_threads()
             raise
-
-    def now(self) -> float:
-        return time.perf_counter()
 
     def block(self, node: Node, timeout: float | None, stands_for: StandsFor | None = None) -> bool:
         if node.outcome or self.stopped:
@@ -102,10 +98,6 @@ class Driver(Runner):
         finally:
             if not node.outcome:
                 self.mailbox.put(partial(self.tables.waiters.remove, waiter))
-
-    def may_block(self) -> bool:
-        is_ours = threading.current_thread().name.startswith("taskgraph")
-        return not (is_ours or sys.is_finalizing() or self.is_needed_here())
 
     def call(self, function: Function, data: Block | Array | None) -> None:
         function.running, function.started = True, self.now()
@@ -138,11 +130,6 @@ class Driver(Runner):
                 self.begin_close(cancel=True)
         if self._drained.is_set() and not self._holds_memory():
             self._thread.join()
-
-    def is_needed_here(self) -> bool:
-        """A finalizer can run on any thread."""
-        name = threading.current_thread().name
-        return name in _ENGINE_THREADS or self.lock._is_owned()  # type: ignore[attr-defined]
 
     def _holds_memory(self) -> bool:
         return any(device.ledger.held for device in self.engine.devices)
@@ -240,7 +227,6 @@ class Driver(Runner):
             doorbell.ring()
 
 
-_ENGINE_THREADS = {f"taskgraph {name}" for name in ("driver", "executor", "copy", "compile")}
 _running: set[Driver] = set()
 
 

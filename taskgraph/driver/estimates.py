@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from taskgraph.backends.simulated import Agenda, SimulatedDevice
+from taskgraph.driver.payloads import pending
 from taskgraph.driver.runs import declare_run
 from taskgraph.driver.simulation import Simulation
 from taskgraph.driver.tracing import Tracing
 from taskgraph.driver.waits import block_on, outcome
 from taskgraph.errors import UsageError
-from taskgraph.graph.nodes import Compute
+from taskgraph.graph.nodes import Compute, Run
 from taskgraph.graph.origin import INTERNAL
 from taskgraph.plan.compiled import Compiled
 from taskgraph.plan.profile import Profile
@@ -25,11 +27,14 @@ def estimate(
         )
     if any(isinstance(node, Compute) and node.indirect for node in plan.schedule.order):
         raise UsageError("a plan with an indirect dispatch cannot be estimated: its size depends on the data")
-    simulation = Simulation(profiles, plan.limit, kernel_time=_kernel_time(plan, kernel_times))
+    agenda, kernel_time = Agenda(), _kernel_time(plan, kernel_times)
+    devices = [SimulatedDevice(each, agenda, kernel_time, limit=plan.limit) for each in profiles]
+    simulation = Simulation(devices, plan.limit)
     inputs = dict.fromkeys(plan.schedule.template.inputs, BLANK)
 
     def run() -> None:
-        end, result = declare_run(simulation, simulation.root, plan, inputs, {}, (), (None, INTERNAL))
+        end = pending(Run(None, INTERNAL, ()), simulation.root)
+        result = declare_run(simulation, plan, inputs, {}, end)
         block_on(simulation, end)
         outcome(simulation, end, result)
 
@@ -38,7 +43,7 @@ def estimate(
     with Tracing(simulation, per_kernel=False, simulated=True) as timeline:
         # Binding the run takes the caller about half of the host's time for each transfer.
         transfers = len(plan.as_planned.for_inputs(inputs).with_payloads)
-        simulation.agenda.time += transfers * profiles[0].node_time / 2
+        agenda.time += transfers * profiles[0].node_time / 2
         run()
     stats, seconds = simulation.stats(), simulation.now() - began
     return Estimate(seconds, stats.peak_device_bytes, stats.spilled_bytes - spilled, timeline)

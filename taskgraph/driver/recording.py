@@ -13,10 +13,12 @@ from taskgraph.engine.protocol import Note
 from taskgraph.graph.buffers import Storage
 from taskgraph.graph.history import History
 from taskgraph.graph.nodes import Compute, Node, Run, Send, Step
-from taskgraph.graph.origin import place
+from taskgraph.graph.origin import Origin, place
 from taskgraph.plan.compiler import LiveBuffer
 from taskgraph.trace.records import MemorySample, Span, Timing
 from taskgraph.trace.trace import Trace
+
+Times = tuple[float, float, float, float]
 
 
 @dataclasses.dataclass(slots=True)
@@ -46,7 +48,8 @@ class Recording:
 
     def __init__(self, trace: Trace, clock: Callable[[], float], simulated: bool = False) -> None:
         self.trace = trace
-        self._clock, self._zero, self._simulated = clock, clock(), simulated
+        self._clock, self._zero = clock, clock()
+        self._timing: Timing | None = "estimated" if simulated else None
         self.queued: dict[Node | None, float] = {}
         """When each was declared, as its thread noted. None is for those that come as one mail."""
         self._unsettled = 0
@@ -159,19 +162,13 @@ class Recording:
             entry.submitted, entry.started = min(entry.submitted, submitted), min(entry.started, started)
             entry.ended, entry.device = max(entry.ended, ended), device
         moves = [operation for operation in operations if operation[0] in (MOVE, BESIDE)]
-        span = Span(
-            next(self._ids),
-            f"submission {next(self._submissions)}",
-            "submission",
-            *(submitted, submitted, started, ended),
-            "estimated" if self._simulated else "device" if report.stamped else "watched",
-            device,
-            serves=tuple(entry.id for entry in entries),
-            uploaded=sum(nbytes for _, _, source, *_, nbytes in moves if source.use == "upload"),
-            downloaded=sum(nbytes for *_, target, _, nbytes in moves if target.use == "download"),
-            overlapped=sum(nbytes for code, *_, nbytes in moves if code == BESIDE),
-        )
-        self.trace.spans.append(span)
+        details: dict[str, Any] = {"serves": tuple(entry.id for entry in entries)}
+        details["uploaded"] = sum(nbytes for _, _, source, *_, nbytes in moves if source.use == "upload")
+        details["downloaded"] = sum(nbytes for *_, target, _, nbytes in moves if target.use == "download")
+        details["overlapped"] = sum(nbytes for code, *_, nbytes in moves if code == BESIDE)
+        name, times = f"submission {next(self._submissions)}", (submitted, submitted, started, ended)
+        timing: Timing = "device" if report.stamped else "watched"
+        self._add_span(next(self._ids), name, "submission", times, timing, device=device, **details)
         filling = "array to staging", "upload", batch.fills, report.filling
         draining = "staging to array", "download", batch.drains, report.draining
         for name, direction, rows, (began, done) in () if report.lost else (filling, draining):
@@ -209,9 +206,12 @@ class Recording:
                 self.trace.peak_buffers = tuple(LiveBuffer.of(each, (where,)) for each, where in largest)
 
     def _span(self, name: str, kind: str, started: float, ended: float, device: int, **details: Any) -> None:
-        timing: Timing = "estimated" if self._simulated else "host"
+        """Of something on the host that is no node."""
         times = started, started, started, ended
-        self.trace.spans.append(Span(next(self._ids), name, kind, *times, timing, device, **details))
+        self._add_span(next(self._ids), name, kind, times, "host", device=device, **details)
+
+    def _add_span(self, id: int, name: str, kind: str, times: Times, timing: Timing, **details: Any) -> None:
+        self.trace.spans.append(Span(id, name, kind, *times, self._timing or timing, **details))
 
     def _add_node(self, entry: _Entry, settled: float) -> None:
         while self._unlinked and self._unlinked[0].id <= entry.id:
@@ -220,28 +220,24 @@ class Recording:
             for access in first.node.accesses:
                 first.follows += tuple(self._histories[access.storage].add(first.id, access))
         after = {*entry.follows, *(each.id for each in self._entries_of(entry.after))}
-        self.trace.spans.append(self._node_span(entry, settled, tuple(sorted(after - {entry.id}))))
-        entry.has_span = True
-
-    def _node_span(self, entry: _Entry, settled: float, after: tuple[int, ...]) -> Span:
-        node = entry.node
-        details: dict[str, Any] = {}
-        if isinstance(node, tuple):
-            kind, storage = node
-            name, origin, details["nbytes"] = f"{kind} {storage.label}", storage.origin, storage.padded
-        else:
-            kind, name, origin = node.kind, node.name, node.origin
-            if isinstance(node, Compute):
-                shader, count = node.launch.shader, node.workgroups
-                invocations = math.prod(shader.interface.workgroup_size) * count
-                details = {"kernel": shader.name, "workgroups": count}
-                details["private_bytes"] = shader.interface.private_bytes * invocations
-                details["workgroup_bytes"] = shader.interface.workgroup_bytes * count
-            elif node.accesses:
-                details["nbytes"] = node.accesses[0].nbytes
         if entry.started == math.inf:
             entry.submitted = entry.started = entry.ended = settled
         times = min(entry.queued, entry.submitted), entry.submitted, entry.started, entry.ended
-        timing: Timing = "estimated" if self._simulated else entry.timing
-        details.update(after=after, declared_at=place(origin), error=entry.error)
-        return Span(entry.id, name, kind, *times, timing, None if kind == "host" else entry.device, **details)
+        name, kind, origin, details = _describe(entry.node)
+        details.update(after=tuple(sorted(after - {entry.id})), declared_at=place(origin), error=entry.error)
+        device, entry.has_span = None if kind == "host" else entry.device, True
+        self._add_span(entry.id, name, kind, times, entry.timing, device=device, **details)
+
+
+def _describe(node: Node | tuple[str, Storage]) -> tuple[str, str, Origin, dict[str, Any]]:
+    """A span's name, kind and origin, and the fields that only some kinds have."""
+    if isinstance(node, tuple):
+        kind, storage = node
+        return f"{kind} {storage.label}", kind, storage.origin, {"nbytes": storage.padded}
+    details: dict[str, Any] = {"nbytes": node.accesses[0].nbytes if node.accesses else 0}
+    if isinstance(node, Compute):
+        interface, count = node.launch.shader.interface, node.workgroups
+        details = {"kernel": node.launch.shader.name, "workgroups": count}
+        details["private_bytes"] = interface.private_bytes * math.prod(interface.workgroup_size) * count
+        details["workgroup_bytes"] = interface.workgroup_bytes * count
+    return node.name, node.kind, node.origin, details

@@ -1,5 +1,6 @@
 """An engine with devices to run on, real or simulated. Scopes and events talk only to this."""
 
+import sys
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from taskgraph.plan.compiler import LiveBuffer
 from taskgraph.plan.profile import Profile
 from taskgraph.trace.stats import Memory, Stats, total
 
+_ENGINE_THREADS = {f"taskgraph {name}" for name in ("driver", "executor", "copy", "compile")}
 Arguments = TypeVarTuple("Arguments")
 StandsFor = Callable[[], list[Node]]
 """Gives the nodes of which any one would end a wait."""
@@ -31,6 +33,7 @@ StandsFor = Callable[[], list[Node]]
 
 class Runner(HostWork):
     mailbox: Mailbox
+    now: Callable[[], float]
     spin = 0.0
     """The seconds for which a thread that waits stays awake."""
 
@@ -61,16 +64,15 @@ class Runner(HostWork):
     def block(self, node: Node, timeout: float | None, stands_for: StandsFor | None = None) -> bool:
         """Wait until it has settled, or the runner has stopped. Returns False on a timeout."""
 
-    @abstractmethod
-    def now(self) -> float: ...
-
     def may_block(self) -> bool:
         """Whether a finalizer on this thread may wait for the engine."""
-        return True
+        is_ours = threading.current_thread().name.startswith("taskgraph")
+        return not (is_ours or sys.is_finalizing() or self.is_needed_here())
 
     def is_needed_here(self) -> bool:
-        """Whether the engine cannot go on while this thread waits."""
-        return False
+        """Whether the engine cannot go on while this thread waits. A finalizer can run on any thread."""
+        name = threading.current_thread().name
+        return name in _ENGINE_THREADS or self.lock._is_owned()  # type: ignore[attr-defined]
 
     def do(self, function: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
         """From any thread: call it on the driver's, soon, and after all that was sent before."""

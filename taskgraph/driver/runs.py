@@ -1,35 +1,26 @@
 """Declares one run of a plan."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from taskgraph.driver.payloads import Function, lower_download, lower_host, lower_upload, pending
+from taskgraph.driver.payloads import Function, lower_download, lower_host, lower_upload
 from taskgraph.driver.runner import Runner
-from taskgraph.engine.segments import Scope
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Buffer, Storage, access_of
 from taskgraph.graph.nodes import Compute, Download, Host, Node, ResultOf, Run, Upload
-from taskgraph.graph.origin import Origin
 from taskgraph.plan.compiled import Compiled
 from taskgraph.plan.instance import Instance
 from taskgraph.plan.program import Program
 from taskgraph.units import RESERVE
 
+Given = Mapping[str, Any]
 _fields = attrgetter(*Compute.__match_args__)
 
 
-def declare_run(
-    runner: Runner,
-    scope: Scope,
-    plan: Compiled,
-    inputs: Mapping[str, Any],
-    outputs: Mapping[str, Any],
-    after: Sequence[Node],
-    label: tuple[str | None, Origin],
-) -> tuple[Run, dict[str, Any]]:
-    """Returns the node that ends it, and its result."""
+def declare_run(runner: Runner, plan: Compiled, inputs: Given, outputs: Given, end: Run) -> dict[str, Any]:
+    """Returns its result. `end` says whose run it is, and what it comes after."""
     signature, limit, devices = plan.signature, runner.memory_limit, len(runner.adapters)
     signature.check_names(inputs, outputs)
     if devices == 1 and not runner.spill:
@@ -39,7 +30,7 @@ def declare_run(
     # The planner could not know such values, so only the order as written is known to be right.
     as_written = signature.has_hidden_edges(inputs, outputs)
     program = (plan.as_written if as_written else plan.as_planned).for_inputs(inputs)
-    instance = Instance(program, inputs, outputs, scope, plan.homes)
+    instance = Instance(program, inputs, outputs, end.owner, plan.homes)
     _check(runner, instance, as_written, [*inputs.items(), *outputs.items()])
 
     spills = limit and plan.schedule.peak.nbytes > limit - RESERVE
@@ -70,12 +61,12 @@ def declare_run(
         name: outputs[name] if type(outputs.get(name)) is Buffer else results[position]
         for name, position in program.outputs.items()
     }
-    end = pending(Run(*label, (), [region for node, region, _ in sources if node.lasting]), scope, after)
+    end.borrowed = [region for node, region, _ in sources if node.lasting]
     payloads[end] = [each for each in payloads.values() if type(each) is not Function]  # to be read again
     runner.put(partial(runner.intake.run, _in_order(program, instance, end), end, payloads))
     for _, region, array in sources:
         region.sample = region.form.sample(array)
-    return end, named
+    return named
 
 
 def _in_order(program: Program, instance: Instance, end: Run) -> Iterator[Node | Storage]:

@@ -1,45 +1,28 @@
 """The same engine on simulated devices, in virtual time and on one thread."""
 
-import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from taskgraph.backends.mailbox import new_mailbox
-from taskgraph.backends.simulated import Agenda, SimulatedDevice, StandIn
+from taskgraph.backends.simulated import SimulatedDevice
 from taskgraph.driver.payloads import Function
 from taskgraph.driver.runner import Runner, StandsFor
-from taskgraph.driver.steps import bind_arguments
-from taskgraph.driver.transfers import call_transfer_function
 from taskgraph.driver.waiters import Waiter
 from taskgraph.driver.waits import borrows
 from taskgraph.engine.batches import Block
 from taskgraph.errors import TaskGraphError
-from taskgraph.graph.nodes import Compute, Host, Node, Upload
+from taskgraph.graph.nodes import Compute, Node, Upload
 from taskgraph.host.arrays import Array
-from taskgraph.plan.profile import Profile
 
 
 class Simulation(Runner):
-    """With `kernels`, data moves and functions are called. `chance` stretches delays at random."""
-
-    def __init__(
-        self,
-        profiles: Sequence[Profile],
-        memory_limit: int | None = None,
-        spill: bool = True,
-        kernel_time: Callable[[Compute], float] = lambda node: 0.0,
-        kernels: Mapping[str, StandIn] | None = None,
-        chance: random.Random | None = None,
-    ) -> None:
-        self.agenda, self._moves_data = Agenda(chance), kernels is not None
-        self.devices = [SimulatedDevice(p, self.agenda, kernel_time, kernels, memory_limit) for p in profiles]
-        self.mailbox = new_mailbox()
-        super().__init__(list(zip(self.devices, profiles, strict=True)), memory_limit, spill)
-
-    def now(self) -> float:
-        return self.agenda.time
+    def __init__(self, devices: Sequence[SimulatedDevice], limit: int | None, spill: bool = True) -> None:
+        """The devices share one agenda."""
+        self.devices, self.agenda = devices, devices[0].agenda
+        self.mailbox, self.now = new_mailbox(), lambda: self.agenda.time
+        super().__init__([(device, device.profile) for device in devices], limit, spill)
 
     def block(self, node: Node, timeout: float | None, stands_for: StandsFor | None = None) -> bool:
         self.mailbox.put(partial(self.tables.waiters.add, Waiter(node, int, None, borrows())))
@@ -70,21 +53,15 @@ class Simulation(Runner):
         self.agenda.at(self.now(), partial(self.do, self.engine.compiled, device, node.launch.key, None))
 
     def call(self, function: Function, data: Block | Array | None) -> None:
-        self.agenda.at(self.now(), partial(self._call, function, data))
+        function.started = self.now()
+        self.agenda.at(self.now(), partial(self.run_function, function, data))
 
     def interrupt(self, node: Node) -> None:
         """No step is async here."""
 
-    def _call(self, function: Function, data: Block | Array | None) -> None:
-        given, result, error, function.started = function.given, None, None, self.now()
-        if self._moves_data and not isinstance(given, Host):
-            call_transfer_function(self, function, data)
-            return
-        if self._moves_data and not function.node.outcome:
-            try:
-                result = bind_arguments(function)()
-            except Exception as raised:
-                error = raised
-        elif isinstance(given, Upload) and data is None:
+    def run_function(self, function: Function, data: Block | Array | None) -> None:
+        """Only time matters, so the user's function is not called."""
+        given, result = function.given, None
+        if isinstance(given, Upload) and data is None:
             result = np.broadcast_to(np.zeros((), given.dtype), given.shape)
-        self.returned(function, result, error)
+        self.returned(function, result, None)

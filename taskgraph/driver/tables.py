@@ -31,6 +31,7 @@ class HostWork(Protocol):
 class Tables:
     def __init__(self, backends: Sequence[Backend], work: HostWork) -> None:
         self._backends, self._work = backends, work
+        self.compile, self.interrupt = work.compile, work.interrupt
         self.payloads: dict[Node, Any] = {}
         """Of the unfinished nodes. The thread that declares one adds it."""
         self.adopted: weakref.WeakKeyDictionary[Storage, Any] = weakref.WeakKeyDictionary()
@@ -68,15 +69,9 @@ class Tables:
     def resume(self, device: int, skipped: list[int]) -> None:
         self._backends[device].resume(skipped)
 
-    def compile(self, node: Compute, device: int) -> None:
-        self.jobs.append(partial(self._work.compile, node, device))
-
     def call(self, node: Node, data: Block | Region | None) -> None:
         given = self.host.give_away(data) if isinstance(data, Region) else data
         self.jobs.append(partial(self._work.call, self.payloads[node], given))
-
-    def interrupt(self, node: Node) -> None:
-        self.jobs.append(partial(self._work.interrupt, node))
 
     def grid(self, node: Compute, device: int) -> Grid | Exception:
         x, y, z = self.payloads[node].tolist()

@@ -4,6 +4,7 @@ It asks `Outside` for all that it needs.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from taskgraph.engine.batches import Block
 from taskgraph.engine.devices import Device
@@ -18,7 +19,7 @@ from taskgraph.engine.memory.residency import Residency
 from taskgraph.engine.operations import Operations
 from taskgraph.engine.placing import Placing
 from taskgraph.engine.protocol import Outside, Tracing
-from taskgraph.engine.recall import Verdict, recall
+from taskgraph.engine.recall import recall
 from taskgraph.engine.segments import Scope, Segment
 from taskgraph.engine.states import CALLING
 from taskgraph.engine.tuning import Tuning
@@ -50,6 +51,7 @@ class Engine:
         issuer = Issuer(self.flow, self._residency, self._operations)
         self._turns = Turns(issuer)
         self._forming = Forming(issuer, self._turns, outside)
+        self._recall = partial(recall, self.flow, self.contents, outside)
         self.steps: dict[Segment, None] = {}
         """Those of the host steps that are running."""
         self._steps_running = 0
@@ -219,9 +221,6 @@ class Engine:
     def _wake(self, segment: Segment) -> None:
         segment.move("wake")
         self._turns.offer(segment)
-
-    def _recall(self, verdict: Verdict, among: list[Segment] | None = None) -> None:
-        recall(self.flow, self.contents, self._outside, verdict, among)
 
     def _cancel(self, scope: Scope, why: str) -> list[Node]:
         """Drop what is not submitted, and downloads even then. Returns the transfer functions under way."""

@@ -55,10 +55,6 @@ class Device:
     def awaits_staging(self, use: Use, nbytes: int) -> bool:
         return self.staging.is_worth_waiting(use, nbytes) and self.is_busy
 
-    def switch(self, line: Line) -> None:
-        self.line.close(flush=True)
-        self.line = line
-
     def post(self, urgent: bool) -> None:
         """While the device has plenty to do, the open batch stays open, and may yet become a wave."""
         line = self.line

@@ -51,14 +51,15 @@ class Issuer:
     def wait(self, segment: Segment) -> None:
         """It cannot be issued yet, so later segments have to know what it will use."""
         users, contents = self.hazards.users, self.contents
-        self.admission.add(segment, lambda storage: storage in users or contents.is_resident(storage))
+        self.admission.add(segment, lambda storage: storage in users or bool(contents.holders(storage)))
         self.hazards.add(segment)
 
     def issue(self, segment: Segment, express: bool = False) -> Delay | None:
         """It stops at the end of a batch if the device has enough work, or other scopes wait their turn."""
         device, by_kind, releases = self.devices[0], self._operations.by_kind, segment.releases
         if device.line.express != express:
-            device.switch(device.express if express else device.ordinary)
+            device.line.close(flush=True)
+            device.line = device.express if express else device.ordinary
         troubled = segment.failures or self.contents.faults or device.lost
         careful = bool(troubled or self._placing or segment.alone or segment.tracing)
         self._residency.plenty = -1 if careful else self.admission.plenty(segment, device.ledger)

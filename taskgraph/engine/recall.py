@@ -18,12 +18,11 @@ from taskgraph.graph.ranges import Ranges
 
 Verdict = Callable[[Node, int, bool], Failure | None]
 """Why a node fails, if it does, given its device and whether it is submitted."""
+Among = list[Segment] | None
+"""The only segments that a verdict can fail, if that is known."""
 
 
-def recall(
-    flow: Flow, contents: Contents, outside: Outside, verdict: Verdict, among: list[Segment] | None
-) -> None:
-    """`among` are the only segments that the verdict can fail, if that is known."""
+def recall(flow: Flow, contents: Contents, outside: Outside, verdict: Verdict, among: Among = None) -> None:
     submitted = [outside.pause(device.index) for device in contents.devices]
     for device in contents.devices:
         device.line.close(flush=True)
@@ -46,7 +45,7 @@ def recall(
             if skipped:
                 mark(spoiled, node.accesses, failure and failure.as_fault(node))
     for storage, ranges in spoiled.items():
-        if storage in contents.backups or contents.is_resident(storage):
+        if contents.has_data(storage):
             for start, stop, fault in ranges.pieces():
                 if fault is not None:
                     contents.faults.setdefault(storage, Ranges(None)).set(start, stop, fault)
@@ -54,7 +53,7 @@ def recall(
         outside.resume(device.index, [node.id for node in skipped])
 
 
-def _parts(devices: Sequence[Device], among: list[Segment] | None) -> list[Part]:
+def _parts(devices: Sequence[Device], among: Among) -> list[Part]:
     if among is None or any(map(_may_reach_others, among)):
         lines = [line for device in devices for line in (device.ordinary, device.express)]
         return [part for line in lines for batch in line.posted for part in batch.parts]

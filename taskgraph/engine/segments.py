@@ -80,7 +80,7 @@ class Segment:
         try:
             self.state = TRANSITIONS[self.state][event]
         except KeyError:
-            raise RuntimeError(f"a segment that is {self.state.value} cannot {event}") from None
+            raise RuntimeError(f"a segment that is {self.state} cannot {event}") from None
 
 
 class Scope(Owner):

@@ -10,18 +10,16 @@ The rules:
   the same states, doing nothing. That keeps its neighbours in order.
 """
 
-from enum import Enum
+from enum import StrEnum
 
 
-class State(Enum):
+class State(StrEnum):
     BLOCKED = "blocked"
     READY = "ready"
     PARKED = "parked"
     CALLING = "calling"
     ISSUED = "issued"
     FINISHED = "finished"
-
-    __hash__ = object.__hash__  # an enum's own is written in Python, and is slow
 
 
 BLOCKED, READY, PARKED, CALLING, ISSUED, FINISHED = State

@@ -236,7 +236,7 @@ class Run(Node):
     """The end of a graph's run, which comes when all of its nodes have ended."""
 
     kind = "run"
-    borrowed: Sequence[Region]
+    borrowed: Sequence[Region] = ()
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -1,14 +1,38 @@
-"""A simulation that recounts the engine's books at every step."""
+"""Simulations in which data moves, and one that recounts the engine's books at every step."""
 
 import dataclasses
 import random
 
 import taskgraph as tg
+from taskgraph.backends.simulated import Agenda, SimulatedDevice
 from taskgraph.driver.simulation import Simulation
+from taskgraph.driver.steps import bind_arguments
+from taskgraph.driver.transfers import call_transfer_function
+from taskgraph.graph.nodes import Host
 from tests.engine.programs import STAND_INS, assert_matches, declare, new_host, random_limit, random_program
 
 
-class Checked(Simulation):
+class WithData(Simulation):
+    """It calls the user's functions too. `chance` stretches delays at random."""
+
+    def __init__(self, profiles, limit, spill, kernel_time, kernels, chance=None):
+        agenda = Agenda(chance)
+        devices = [SimulatedDevice(each, agenda, kernel_time, kernels, limit) for each in profiles]
+        super().__init__(devices, limit, spill)
+
+    def run_function(self, function, data):
+        if not isinstance(function.given, Host):
+            call_transfer_function(self, function, data)
+            return
+        result, error = None, None
+        try:
+            result = None if function.node.outcome else bind_arguments(function)()
+        except Exception as raised:
+            error = raised
+        self.returned(function, result, error)
+
+
+class Checked(WithData):
     def __init__(self, seed, limit=None, devices=1, spill=True, kernel_time=None, kernels=STAND_INS):
         chance = random.Random(seed)
         profiles = [dataclasses.replace(tg.Profile(), waves=chance.random() < 0.6) for _ in range(devices)]

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import taskgraph as tg
-from taskgraph.driver.simulation import Simulation
 from taskgraph.units import MiB
 from tests.engine.programs import STAND_INS, Boom, mix
+from tests.engine.simulated import WithData
 
 MOST_GROWTH = 13
 SHAPES = {}
@@ -27,7 +27,7 @@ def shape(size, limit=None, devices=1, spill=True):
 
 
 def count_steps(program, size, limit, devices, spill, most=float("inf")):
-    simulation = Simulation([tg.Profile()] * devices, limit, spill, lambda node: 1e-4, STAND_INS)
+    simulation = WithData([tg.Profile()] * devices, limit, spill, lambda node: 1e-4, STAND_INS)
     gpu, steps, before = tg.Scope(simulation, simulation.root), 0, sys.gettrace()
 
     def count(frame, event, argument):

@@ -10,7 +10,7 @@ import taskgraph
 NAMED_TUPLES = {"_replace", "_asdict", "_fields", "_make", "_field_defaults"}  # public, despite their looks
 OF_OTHER_LIBRARIES = {
     "backends/webgpu/native.py": {"_internal", "_release", "_get_proxy_stack"},  # wgpu's handles
-    "driver/driver.py": {"_is_owned"},  # of RLock
+    "driver/runner.py": {"_is_owned"},  # of RLock
     "driver/waits.py": {"_get_running_loop"},  # of asyncio, which exports it
     "graph/origin.py": {"_getframe"},
 }

@@ -7,7 +7,7 @@ first come first served. These rules are lifted when nothing else can move.
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from enum import Enum
+from enum import StrEnum
 
 from taskgraph.engine.ledger import Ledger
 from taskgraph.engine.segments import Scope, Segment
@@ -20,7 +20,7 @@ BUFFER_SHARE = 0.7
 _MOST_BUFFERS_AHEAD = 128
 
 
-class Delay(Enum):
+class Delay(StrEnum):
     """Why a segment is not issued to its end."""
 
     TURN = "it waits for its scope's next turn"
@@ -28,8 +28,6 @@ class Delay(Enum):
     SHORT = "its scope has started, and is short of memory"
     NEW = "its scope may not start yet"
     PASSING = "it would take what an earlier segment of its scope needs"
-
-    __hash__ = object.__hash__
 
 
 class Admission:

@@ -51,8 +51,8 @@ class Contents:
     def holders(self, storage: Storage) -> list[Device]:
         return [device for device in self.devices if storage in device.resident]
 
-    def is_resident(self, storage: Storage) -> bool:
-        return any(storage in device.resident for device in self.devices)
+    def has_data(self, storage: Storage) -> bool:
+        return storage in self.backups or bool(self.holders(storage))
 
     def hold(self, storage: Storage, device: Device, block: Block, cause: int, replaced: bool) -> None:
         """Give the buffer a block, with its content unless that is about to be replaced."""

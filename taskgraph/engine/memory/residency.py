@@ -101,21 +101,19 @@ class Residency:
     def _prepare(self, node: Node, storage: Storage, replaced: bool, device: Device) -> Obstacle:
         """See to it that the buffer's content is on the host, if it has any."""
         contents = self.contents
-        if storage.last_node < node.id and not (storage in contents.backups or contents.is_resident(storage)):
+        if storage.last_node < node.id and not contents.has_data(storage):
             error = UsageError(f"{storage} was freed by another thread while this node was being declared")
             return Failure.of(node, error)
         if storage.adopted:
             contents.adopt(storage)
         if replaced or storage in device.resident:
             return None
-        backup = contents.backups.get(storage)
+        backup, holders = contents.backups.get(storage), contents.holders(storage)
         if backup is not None and backup.batch is not None and backup.batch.lost:
-            del contents.backups[storage]
-            if not contents.is_resident(storage):
-                contents.backups[storage] = backup
+            if not holders:
                 return self._devices[backup.device].failure(node)
-            backup = None
-        if backup is None and (holders := contents.holders(storage)):
+            del contents.backups[storage]
+        if storage not in contents.backups and holders:
             holder = min(holders, key=lambda holder: holder.lost is not None)
             if holder.lost is not None:
                 return holder.failure(node)
