@@ -152,29 +152,27 @@ class Verbs(ABC, Generic[E]):
         if type(call) is not Call:
             hint = ": bind it first, as in kernel(data=buffer)" if isinstance(call, Kernel) else ""
             raise UsageError(f"compute takes a call of a kernel, not {type(call).__name__}{hint}")
-        if (threads is None) == (workgroups is None):
-            raise UsageError("compute needs exactly one of threads= and workgroups=")
         launch, accesses = call._launch, call._accesses
         for access in accesses:
-            storage = access.storage
-            if storage.owner is not self._owner or storage.freed:
+            if (storage := access.storage).owner is not self._owner or storage.freed:
                 self._check_usable(storage)
         earlier = () if after is None else self._nodes(after)
-        if type(threads) is int and threads >= 0:
-            widest = count = -(-threads // launch.width)
-            if (grid := launch.last_grid)[0] != count:
-                grid = launch.last_grid = count, 1, 1
-        elif isinstance(workgroups, Buffer):
-            node = Compute(name, caller(), accesses, launch, call._values, (1, 1, 1), 1, True)
-            self._check_node(node)
-            fetched = self._fetch_grid(workgroups)
-            return self._declare_indirect(node, (fetched._node, *earlier), fetched)
-        else:
+        known, grid, count, widest = launch.last_grid
+        if type(threads) is not int or threads != known or workgroups is not None:
+            if (threads is None) == (workgroups is None):
+                raise UsageError("compute needs exactly one of threads= and workgroups=")
+            if isinstance(workgroups, Buffer):
+                node = Compute(name, caller(), accesses, launch, call._values, (1, 1, 1), 1, True)
+                self._check_node(node)
+                fetched = self._fetch_grid(workgroups)
+                return self._declare_indirect(node, (fetched._node, *earlier), fetched)
             x, y, z = grid = _grid(workgroups, "workgroups") if threads is None else _grid(threads, "threads")
             if threads is not None:
                 width, height, depth = launch.shader.interface.workgroup_size
                 x, y, z = grid = -(-x // width), -(-y // height), -(-z // depth)
-            widest, count = max(grid), x * y * z
+            count, widest = x * y * z, max(grid)
+            if type(threads) is int:
+                launch.last_grid = threads, grid, count, widest
         node = Compute(name, caller(), accesses, launch, call._values, grid, count)
         if call._need > self._small_need or widest > _ANY_GRID or launch not in self._known_launches:
             self._check_node(node)
@@ -332,7 +330,7 @@ def _grid(counts: Any, keyword: str) -> Grid:
     if type(counts) is int and counts >= 0:
         return counts, 1, 1
     try:
-        axes = [operator.index(count) for count in (counts if np.iterable(counts) else [counts])]
+        axes = [*map(operator.index, counts if type(counts) is tuple or np.iterable(counts) else [counts])]
     except TypeError:
         axes = []
     if not 1 <= len(axes) <= 3 or min(axes) < 0:
