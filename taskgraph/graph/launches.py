@@ -26,12 +26,12 @@ class Shader:
 class Launch:
     """A shader, and which of its bindings take a buffer and which a value."""
 
-    __slots__ = ("buffers", "key", "last_grid", "recipe", "shader", "values")
+    __slots__ = ("buffers", "grids", "key", "recipe", "shader", "values")
 
     def __init__(self, shader: Shader, uniforms: tuple[str, ...], recipe: Any) -> None:
         self.shader, self.key = shader, shader.key
-        self.last_grid = 0, (0, 1, 1), 0, 1
-        """A number of threads, and its grid, workgroups and widest axis. A loop's nodes share them."""
+        self.grids: dict[int, tuple[tuple[int, int, int], int, int]] = {}
+        """By a number of threads: the grid, its workgroups and its widest axis. A loop's nodes share them."""
         self.recipe = recipe
         """What the kernel is pickled as."""
         self.buffers = [b for b in shader.used if b.space == "storage" or b.name in uniforms]

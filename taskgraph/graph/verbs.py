@@ -33,6 +33,7 @@ from taskgraph.graph.origin import caller, place
 from taskgraph.host.arrays import as_array, as_source, as_target, fill_pattern, layout
 
 _ANY_GRID = 65535  # workgroups along an axis that every device allows
+_MOST_KNOWN_GRIDS = 256
 Counts = int | Sequence[int]
 
 
@@ -157,22 +158,21 @@ class Verbs(ABC, Generic[E]):
             if (storage := access.storage).owner is not self._owner or storage.freed:
                 self._check_usable(storage)
         earlier = () if after is None else self._nodes(after)
-        known, grid, count, widest = launch.last_grid
-        if type(threads) is not int or threads != known or workgroups is not None:
-            if (threads is None) == (workgroups is None):
-                raise UsageError("compute needs exactly one of threads= and workgroups=")
-            if isinstance(workgroups, Buffer):
-                node = Compute(name, caller(), accesses, launch, call._values, (1, 1, 1), 1, True)
-                self._check_node(node)
-                fetched = self._fetch_grid(workgroups)
-                return self._declare_indirect(node, (fetched._node, *earlier), fetched)
+        if type(threads) is int and workgroups is None:
+            grid, count, widest = launch.grids.get(threads) or _line_of_threads(launch, threads)
+        elif (threads is None) == (workgroups is None):
+            raise UsageError("compute needs exactly one of threads= and workgroups=")
+        elif isinstance(workgroups, Buffer):
+            node = Compute(name, caller(), accesses, launch, call._values, (1, 1, 1), 1, True)
+            self._check_node(node)
+            fetched = self._fetch_grid(workgroups)
+            return self._declare_indirect(node, (fetched._node, *earlier), fetched)
+        else:
             x, y, z = grid = _grid(workgroups, "workgroups") if threads is None else _grid(threads, "threads")
             if threads is not None:
                 width, height, depth = launch.shader.interface.workgroup_size
                 x, y, z = grid = -(-x // width), -(-y // height), -(-z // depth)
             count, widest = x * y * z, max(grid)
-            if type(threads) is int:
-                launch.last_grid = threads, grid, count, widest
         node = Compute(name, caller(), accesses, launch, call._values, grid, count)
         if call._need > self._small_need or widest > _ANY_GRID or launch not in self._known_launches:
             self._check_node(node)
@@ -324,6 +324,13 @@ def _known_form(dtype: Any, *lengths: Any) -> tuple[tuple[np.dtype[Any], tuple[i
 def _refuse(buffer: object) -> NoReturn:
     hint = ": give the input a shape and a dtype" if isinstance(buffer, Input) else ""
     raise UsageError(f"expected a Buffer, as made by buffer() or upload(), not {type(buffer).__name__}{hint}")
+
+
+def _line_of_threads(launch: Launch, threads: int) -> tuple[Grid, int, int]:
+    if len(launch.grids) >= _MOST_KNOWN_GRIDS:
+        launch.grids.clear()
+    count = -(-_grid(threads, "threads")[0] // launch.shader.interface.workgroup_size[0])
+    return launch.grids.setdefault(threads, ((count, 1, 1), count, count))
 
 
 def _grid(counts: Any, keyword: str) -> Grid:
