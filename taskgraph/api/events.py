@@ -41,7 +41,8 @@ class Event(Handle):
 
     def __repr__(self) -> str:
         state = self._node.outcome
-        word = "pending" if not self.done() else "done" if isinstance(state, bool) else state.kind.__name__
+        ended = "done" if isinstance(state, bool) else state.kind.__name__
+        word = ended if state or self._runner.stopped else "pending"
         return f"<Event of {self._node}: {word}>"
 
 

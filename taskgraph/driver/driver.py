@@ -102,7 +102,7 @@ class Driver(Runner):
     def call(self, function: Function, data: Block | Array | None) -> None:
         function.running, function.started = True, self.now()
         variables = contextvars.Context() if function.variables is None else function.variables.copy()
-        variables.run(current_step.set, function)
+        variables.run(current_step.set, weakref.ref(function))
         if function.variables is None:
             self._steps.workers.submit(partial(variables.run, call_transfer_function, self, function, data))
         else:
@@ -212,6 +212,7 @@ class Driver(Runner):
                     failure.seen = True
                     logger.error("a failure was never awaited", exc_info=failure.error(node))
         self.tables.host.trim()
+        self.tables.payloads.clear()
         self.stopped = True
         self._wake_everyone()
 

@@ -5,13 +5,14 @@ The driver can afford neither.
 """
 
 import asyncio
-import contextvars
 import threading
 from collections.abc import Callable, Coroutine
+from contextvars import Context
 from typing import Any, NamedTuple
 
 import anyio.lowlevel
 
+Async = Callable[[], Coroutine[Any, Any, None]]
 _spawned: set[object] = set()  # asyncio holds its tasks only weakly
 
 
@@ -28,12 +29,7 @@ class Loop(NamedTuple):
             return False
         return True
 
-    def spawn(
-        self,
-        function: Callable[[], Coroutine[Any, Any, None]],
-        context: contextvars.Context,
-        afterwards: Callable[[], object] = lambda: None,
-    ) -> None:
+    def spawn(self, function: Async, context: Context, afterwards: Callable[[], Any] = lambda: None) -> None:
         """From the loop's thread: start a task that belongs to no caller. It must not raise.
 
         A loop that is ending may never start it. `afterwards` is called at least in that case.

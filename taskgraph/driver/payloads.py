@@ -3,7 +3,7 @@
 import contextvars
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class Later:
     value: Any = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Function:
     """A host step or a transfer function."""
 
@@ -40,7 +40,16 @@ class Function:
     result: Later = field(default_factory=Later)
 
 
+class Outputs(NamedTuple):
+    """A run's result, in which functions' results are yet to be filled in."""
+
+    by_name: dict[str, Any]
+
+
 def value_of(result: Any) -> Any:
+    if type(result) is Outputs:
+        result.by_name.update({name: value_of(each) for name, each in result.by_name.items()})
+        return result.by_name
     return result.value if type(result) is Later else result
 
 
@@ -72,7 +81,7 @@ def lower_download(parts: Parts, answer: Any, counted: bool) -> tuple[Fetch, Any
 def lower_host(host: Host, earlier: Sequence[Node], inputs: Sequence[Any]) -> tuple[Step, Function, Later]:
     """`inputs` are the results of the `earlier` nodes among its arguments."""
     regions = [Region(array, array.dtype, False) for array in host.arrays]
-    passed = [node for node in earlier if isinstance(node, Fetch | Step | Signal)]
-    step = Step(host.given_name, host.origin, (), None, regions, list(passed))
+    passed: list[WithArray] = [node for node in earlier if isinstance(node, Fetch | Step | Signal)]
+    step = Step(host.given_name, host.origin, (), None, regions, passed)
     function = Function(step, host, inputs, contextvars.copy_context(), running_loop())
     return step, function, function.result

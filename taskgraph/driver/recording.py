@@ -1,4 +1,4 @@
-"""Builds a trace by listening to what the engine is told and what it asks for."""
+"""Builds a trace from the engine's notes and the devices' reports."""
 
 import dataclasses
 import itertools
@@ -28,11 +28,9 @@ class _Entry:
     id: int
     node: Node | tuple[str, Storage]
     queued: float
-    after: list[int]
-    """By the engine's ids."""
     device: int = 0
     follows: tuple[int, ...] = ()
-    """By the ids of spans."""
+    """The ids of the spans that it follows for its buffers."""
     submitted: float = math.inf
     started: float = math.inf
     ended: float = -math.inf
@@ -57,6 +55,8 @@ class Recording:
         self._on_settled: Callable[[], object] | None = None
         self._ids, self._submissions = itertools.count(), itertools.count(1)
         self._entries: dict[int, _Entry] = {}
+        self._after: defaultdict[int, list[int]] = defaultdict(list)
+        """The other edges, by the ids of nodes."""
         self._unlinked: deque[_Entry] = deque()
         """The nodes whose edges by buffer have yet to be found."""
         self._histories: defaultdict[Storage, History[int]] = defaultdict(History)
@@ -95,13 +95,13 @@ class Recording:
         elif what in ("spill", "restore", "move"):
             tag, storage, device, cause = details
             if cause in self._entries:
-                self._entries[tag] = _Entry(next(self._ids), (what, storage), now, [], device, settled=now)
+                self._entries[tag] = _Entry(next(self._ids), (what, storage), now, device, settled=now)
         elif what == "declared":
             self._declared(details[0])
+        elif what == "follows":
+            self._after[details[0].id] += [earlier.id for earlier in details[1]]
         elif (entry := self._entries.get(details[0].id)) is None:
             return
-        elif what == "follows":
-            entry.after += [earlier.id for earlier in details[1]]
         elif what == "short" and entry.short_since is None:
             entry.short_since = now
         elif what == "fed" and entry.short_since is not None:
@@ -140,10 +140,10 @@ class Recording:
         self.trace.spans.sort(key=lambda span: (span.started, span.id))
 
     def _declared(self, nodes: list[Node]) -> None:
-        together = self.queued.get(None) or self._clock()
+        together, zero = self.queued.get(None) or self._clock(), self._zero
         for node in nodes if type(nodes[0]) is not Run else ():
-            queued, after = self.queued.pop(node, together) - self._zero, [each.id for each in node.after]
-            self._entries[node.id] = _Entry(next(self._ids), node, queued, after)
+            self._after[node.id] += [earlier.id for earlier in node.after]
+            self._entries[node.id] = _Entry(next(self._ids), node, self.queued.pop(node, together) - zero)
             self._unlinked.append(self._entries[node.id])
             self._unsettled += 1
 
@@ -219,7 +219,8 @@ class Recording:
             assert isinstance(first.node, Node)
             for access in first.node.accesses:
                 first.follows += tuple(self._histories[access.storage].add(first.id, access))
-        after = {*entry.follows, *(each.id for each in self._entries_of(entry.after))}
+        earlier = self._after.pop(entry.node.id, ()) if isinstance(entry.node, Node) else ()
+        after = {*entry.follows, *(each.id for each in self._entries_of(earlier))}
         if entry.started == math.inf:
             entry.submitted = entry.started = entry.ended = settled
         times = min(entry.queued, entry.submitted), entry.submitted, entry.started, entry.ended

@@ -119,7 +119,7 @@ class Runner(HostWork):
         self.tables.waiters.settled([node])
 
     def check_may_wait(self) -> None:
-        step = current_step.get()
+        step = known() if (known := current_step.get()) else None
         if step is not None and step.running and step.node.owner.family is self.root.family:
             raise UsageError(
                 f"{step.node} waits for its own scheduler, which could wait for it in turn: "
@@ -159,7 +159,7 @@ class Runner(HostWork):
                 )
                 for device, backend in zip(self.engine.devices, self.backends, strict=True)
             ]
-            return total(each, self.tables.peak_bytes + sum(backend.overhead for backend in self.backends))
+            return total(each, max(device.ledger.peak_of_all for device in self.engine.devices))
 
     def memory(self) -> Memory:
         with self.lock:

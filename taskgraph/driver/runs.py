@@ -5,13 +5,13 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from taskgraph.driver.payloads import Function, lower_download, lower_host, lower_upload
+from taskgraph.driver.payloads import Function, Outputs, lower_download, lower_host, lower_upload
 from taskgraph.driver.runner import Runner
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Buffer, Storage, access_of
 from taskgraph.graph.nodes import Compute, Download, Host, Node, ResultOf, Run, Upload
 from taskgraph.plan.compiled import Compiled
-from taskgraph.plan.instance import Instance
+from taskgraph.plan.instance import Instance, Targets
 from taskgraph.plan.program import Program
 from taskgraph.units import RESERVE
 
@@ -19,7 +19,7 @@ Given = Mapping[str, Any]
 _fields = attrgetter(*Compute.__match_args__)
 
 
-def declare_run(runner: Runner, plan: Compiled, inputs: Given, outputs: Given, end: Run) -> dict[str, Any]:
+def declare_run(runner: Runner, plan: Compiled, inputs: Given, outputs: Given, end: Run) -> Outputs:
     """Returns its result. `end` says whose run it is, and what it comes after."""
     signature, limit, devices = plan.signature, runner.memory_limit, len(runner.adapters)
     signature.check_names(inputs, outputs)
@@ -63,17 +63,17 @@ def declare_run(runner: Runner, plan: Compiled, inputs: Given, outputs: Given, e
     }
     end.borrowed = [region for node, region, _ in sources if node.lasting]
     payloads[end] = [each for each in payloads.values() if type(each) is not Function]  # to be read again
-    runner.put(partial(runner.intake.run, _in_order(program, instance, end), end, payloads))
+    runner.put(partial(runner.intake.run, _in_order(program, nodes, instance.targets, end), end, payloads))
     for _, region, array in sources:
         region.sample = region.form.sample(array)
-    return named
+    return Outputs(named)
 
 
-def _in_order(program: Program, instance: Instance, end: Run) -> Iterator[Node | Storage]:
-    """The run's nodes, with each of its own storages after its last use."""
+def _in_order(program: Program, bound: list[Any], targets: Targets, end: Run) -> Iterator[Node | Storage]:
+    """The run's nodes, with each of its own storages after its last use. It holds no `Buffer`."""
     owner, outside, repeats, with_edges = end.owner, end.after, program.repeats, program.with_edges
     nodes: dict[int, Node] = {}
-    for position, node in enumerate(map(instance.nodes.__getitem__, program.order)):
+    for position, node in enumerate(map(bound.__getitem__, program.order)):
         if position in repeats:
             node = Compute(*_fields(node))
         node.owner, node.after, node.outcome = owner, outside, False
@@ -82,7 +82,7 @@ def _in_order(program: Program, instance: Instance, end: Run) -> Iterator[Node |
             node.after = (*map(nodes.__getitem__, program.after.get(position, ())), *outside)
         yield node
         if position in program.dying:
-            yield from [instance.targets[storage][0] for storage in program.dying[position]]
+            yield from [targets[storage][0] for storage in program.dying[position]]
     yield end
 
 

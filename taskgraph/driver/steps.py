@@ -27,7 +27,8 @@ AsyncCall = Callable[[], Awaitable[Any]]
 # Steps may block, and a blocked one must not hold up the others.
 _MOST_THREADS = 512
 
-current_step: ContextVar[Function | None] = ContextVar("taskgraph step", default=None)
+current_step: ContextVar[weakref.ref[Function] | None] = ContextVar("taskgraph step", default=None)
+"""Weak, or a step would be kept by the context of each step that it declares."""
 
 
 class Steps:

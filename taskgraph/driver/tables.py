@@ -15,7 +15,7 @@ from taskgraph.engine.batches import Batch, Block
 from taskgraph.engine.protocol import Note
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Storage
-from taskgraph.graph.nodes import Compute, Grid, Node
+from taskgraph.graph.nodes import Compute, Grid, Node, Step
 from taskgraph.host.arrays import Array
 from taskgraph.host.forms import Region
 
@@ -33,7 +33,7 @@ class Tables:
         self._backends, self._work = backends, work
         self.compile, self.interrupt = work.compile, work.interrupt
         self.payloads: dict[Node, Any] = {}
-        """Of the unfinished nodes. The thread that declares one adds it."""
+        """The thread that declares a node adds its own, and the engine says when it is released."""
         self.adopted: weakref.WeakKeyDictionary[Storage, Any] = weakref.WeakKeyDictionary()
         self.host = HostMemory()
         self.host_memory = self.host.take
@@ -41,23 +41,15 @@ class Tables:
         self.recording: Recording | None = None
         self.jobs: list[Callable[[], object]] = []
         """For after the engine's turn, as is dropping the user's objects: a finalizer can do anything."""
-        self._finished: list[Node] = []
-        self._held: dict[Block, None] = {}
-        self._held_bytes = self.peak_bytes = 0
-        """Of all devices together."""
+        self._released: list[Node] = []
 
     def allocate(self, block: Block) -> Exception | None:
-        if (refusal := self._backends[block.device].allocate(block)) is None:
-            self._held[block] = None
-            self._held_bytes += block.size
-            self.peak_bytes = max(self.peak_bytes, self._held_bytes)
-        return refusal
+        return self._backends[block.device].allocate(block)
 
     def adopt(self, block: Block, storage: Storage) -> None:
         self._backends[block.device].adopt(block, self.adopted.pop(storage))
 
     def destroy(self, block: Block) -> None:
-        self._held_bytes -= 0 if self._held.pop(block, True) else block.size
         self._backends[block.device].destroy(block)
 
     def submit(self, batch: Batch) -> None:
@@ -85,12 +77,12 @@ class Tables:
     def lend(self, node: Node, block: Block) -> None:
         self.payloads[node].value = self._backends[block.device].buffer(block)
 
-    def settled(self, nodes: list[Node], finished: bool) -> None:
+    def settled(self, nodes: list[Node], released: bool) -> None:
         if self.recording is not None:
             self.recording.settled(nodes)
         self.waiters.settled(nodes)
-        if finished:
-            self._finished += nodes
+        if released:
+            self._released += nodes
 
     def note(self, what: Note, *details: Any) -> None:
         if self.recording is not None:
@@ -98,8 +90,10 @@ class Tables:
 
     def release(self) -> None:
         self.host.collect()
-        finished, self._finished, payloads = self._finished, [], self.payloads
-        for node in finished:
+        released, self._released, payloads = self._released, [], self.payloads
+        for node in released:
             node.after = ()  # or the last event of a chain would keep all of it
             if node in payloads:
                 del payloads[node]
+                if type(node) is Step:
+                    node.passed = []

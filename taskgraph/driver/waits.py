@@ -17,7 +17,7 @@ from taskgraph.driver.payloads import value_of
 from taskgraph.driver.runner import Runner
 from taskgraph.driver.waiters import Waiter
 from taskgraph.errors import Cancelled, TaskGraphError, UsageError, WaitTimeoutError
-from taskgraph.graph.nodes import Join, Node, Run, Signal
+from taskgraph.graph.nodes import Join, Node, Signal
 
 loans: contextvars.ContextVar[tuple[list[None], ...]] = contextvars.ContextVar("taskgraph loans", default=())
 """A list for each loan that this thread or task has taken, which is emptied when it ends."""
@@ -73,8 +73,6 @@ def settled(runner: Runner, node: Node, checked: bool = True) -> Generator[Any, 
 
 def outcome(runner: Runner, node: Node, result: Any) -> Any:
     if (state := node.outcome) is True:
-        if type(node) is Run:
-            result.update({name: value_of(value) for name, value in result.items()})
         return value_of(result)
     if state is False:
         raise Cancelled(f"{node} was dropped: {runner.unusable}")

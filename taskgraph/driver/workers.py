@@ -22,8 +22,7 @@ def copy_threads() -> int:
 
 class Workers:
     def __init__(self, name: str, most: int) -> None:
-        self._name = name
-        self._most = most
+        self._name, self._most = name, most
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._unfinished: list[None] = []  # a counter whose updates are atomic

@@ -13,6 +13,7 @@ from taskgraph.engine.flow import Flow
 from taskgraph.engine.forming import Forming
 from taskgraph.engine.hazards import Hazards
 from taskgraph.engine.issuing import Issuer
+from taskgraph.engine.ledger import Ledger
 from taskgraph.engine.memory.admission import Admission, Delay
 from taskgraph.engine.memory.contents import Contents
 from taskgraph.engine.memory.residency import Residency
@@ -29,6 +30,7 @@ from taskgraph.graph.buffers import Storage
 from taskgraph.graph.nodes import Fetch, Free, Join, Node, Run, Send, Signal, Step, WithArray
 from taskgraph.host.forms import Region
 from taskgraph.plan.costs import Costs
+from taskgraph.units import UNLIMITED
 
 _PATIENCE = 0.25  # seconds for other scopes to give back memory, before a node that cannot spill fails
 _CHANGED = (
@@ -41,17 +43,19 @@ class Engine:
     def __init__(self, root: Scope, tunings: Sequence[Tuning], spill: bool, outside: Outside) -> None:
         self._root, self._outside = root, outside
         costs = Costs([tuning.profile for tuning in tunings])
-        self.devices = devices = [Device(index, each, outside, costs) for index, each in enumerate(tunings)]
+        ledgers: list[Ledger] = []
+        ledgers += [Ledger(index, each, outside, ledgers) for index, each in enumerate(tunings)]
+        self.devices = devices = [Device(each, tunings[each.device], outside, costs) for each in ledgers]
         self.flow, self.contents = Flow(outside), Contents(devices, outside)
         self.hazards = Hazards(self.flow)
-        self.admission = Admission([each.ledger for each in devices], root, tunings[0].look_ahead)
-        self._residency = Residency(self.contents, self.hazards, self.admission, spill, outside)
+        self.admission = Admission(ledgers, root, tunings[0].look_ahead)
+        self._residency = Residency(self.contents, self.hazards, self.admission, spill)
         self._placing = Placing(self.contents, self.hazards, costs) if len(devices) > 1 else None
         self._operations = Operations(self._residency, self._placing, costs, outside)
         issuer = Issuer(self.flow, self._residency, self._operations)
         self._turns = Turns(issuer)
         self._forming = Forming(issuer, self._turns, outside)
-        self._recall = partial(recall, self.flow, self.contents, outside)
+        self._recall = partial(recall, self.flow, self.contents)
         self.steps: dict[Segment, None] = {}
         """Those of the host steps that are running."""
         self._steps_running = 0
@@ -71,6 +75,7 @@ class Engine:
     def cancel(self, join: Join) -> None:
         """Drop what its scope has not submitted. It waits only for the transfer functions under way."""
         join.after = self._cancel(join.owner, "its scope was cancelled or left with an error")
+        join.leaving = UNLIMITED
         self.declare([join])
 
     def withdraw(self, join: Join) -> None:

@@ -18,10 +18,9 @@ _SHORT_BATCH = 2e-4  # seconds; its time is mostly latency, which would make its
 
 
 class Device:
-    def __init__(self, index: int, tuning: Tuning, outside: Outside, costs: Costs) -> None:
-        self.index, self.tuning, self._outside, self._costs = index, tuning, outside, costs
-        self.rates = costs.rates[index]
-        self.ledger = Ledger(index, tuning, outside)
+    def __init__(self, ledger: Ledger, tuning: Tuning, outside: Outside, costs: Costs) -> None:
+        self.ledger, self.tuning, self._outside, self._costs = ledger, tuning, outside, costs
+        self.index, self.rates = ledger.device, costs.rates[ledger.device]
         self.staging = Staging(self.ledger, tuning)
         self.ordinary, self.express = (Line(self.staging, tuning, outside, each) for each in (False, True))
         self.line = self.ordinary

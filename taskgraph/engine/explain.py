@@ -13,19 +13,22 @@ _MOST_SEARCHED = 50_000
 def obstacles(root: Scope, running: list[Segment], node: Node) -> list[Node]:
     """The nodes that it waits for, directly or not, which themselves wait for no other."""
     before: defaultdict[Segment, list[Segment]] = defaultdict(list)
-    for earlier in chain(running, islice(root.segments, _MOST_SEARCHED)):
+    known = [*running, *islice(root.segments, _MOST_SEARCHED)]
+    for earlier in islice(known, 2 * _MOST_SEARCHED):
         watchers = chain.from_iterable((earlier.watchers or {}).values())
         for later in filter(None, (*(earlier.followers or ()), *watchers, earlier.run)):
+            if not (later in before or later in root.segments):  # it has failed, or only joins others
+                known.append(later)
             before[later].append(earlier)
     found, stack = [], list(filter(None, [getattr(node, "segment", None)]))
     visited = set(stack)
     while stack and len(visited) < _MOST_SEARCHED:
         current = stack.pop()
         direct = [*before[current], *(each.segment for each in current.gates or ())]
-        if isinstance(current.nodes[0], Join):
+        if current.nodes and isinstance(current.nodes[0], Join):
             pending = islice(current.scope.segments, _MOST_SEARCHED)
             direct += [each for each in pending if each.first < current.first]
-        if not direct:
+        if current.nodes and not direct:
             found.append(current)
         stack += [earlier for earlier in dict.fromkeys(direct) if earlier not in visited]
         visited.update(direct)

@@ -139,7 +139,7 @@ class Flow:
         succeeded = [node for node in nodes if not node.outcome] if segment.failures else nodes
         for node in succeeded:
             node.outcome, node.segment = True, None
-        self.host.remove(succeeded)
+        self._release(succeeded)
         for node in filter(segment.failures.__contains__, nodes) if segment.failures else ():
             self._finish_failed(node)
         for node in filter(segment.dependents.__contains__, nodes) if segment.dependents else ():
@@ -147,7 +147,6 @@ class Flow:
         if watchers := segment.watchers:
             for later in [later for node in nodes for later in watchers.pop(node, ())]:
                 self.unblock(later)
-        self._outside.settled(nodes, True)
         self._settled(segment, len(succeeded))
         segment.unfinished -= len(nodes)
         if not segment.unfinished:
@@ -160,16 +159,20 @@ class Flow:
         while failure is not None:
             failure.seen, failure.seen_at = True, min(failure.seen_at, id)
             failure.owner.failures.pop(failure, None)
-            self.host.remove(self._spoilers.pop(failure, ()))
+            self._release(self._spoilers.pop(failure, []))
             failure = failure.parent
 
     def _finish_failed(self, node: Node) -> None:
-        """One that has left host arrays unwritten stays among their writers."""
+        """One that has left host arrays unwritten stays among their writers, and so keeps their addresses."""
         failure, node.segment = node.outcome, None
         if failure.kind is not Cancelled and failure.seen_at == NEVER and isinstance(node, Fetch | Step):
             self._spoilers.setdefault(failure, []).append(node)
         else:
-            self.host.remove([node])
+            self._release([node])
+
+    def _release(self, nodes: list[Node]) -> None:
+        self.host.remove(nodes)
+        self._outside.settled(nodes, True)
 
     def _tell_dependents(self, node: Node, segment: Segment) -> None:
         for later in segment.dependents.pop(node, ()) if segment.dependents else ():

@@ -15,12 +15,12 @@ _LONG_IDLE = 128  # batches
 
 
 class Ledger:
-    def __init__(self, device: int, tuning: Tuning, outside: Outside) -> None:
-        self.device, self._outside = device, outside
+    def __init__(self, device: int, tuning: Tuning, outside: Outside, of_all_devices: list["Ledger"]) -> None:
+        self.device, self._outside, self._all = device, outside, of_all_devices
         self.limit = self.ceiling = tuning.limit
         """The ceiling is the limit, or less after the device has refused an allocation."""
         self.refusal: Exception | None = None
-        self.held = self.peak = self._overhead = tuning.overhead
+        self.held = self.peak = self.peak_of_all = self._overhead = tuning.overhead
         self.bytes = {"buffer": 0, "upload": 0, "download": 0}
         self.live = 0
         """The bytes of the buffers that are on the device."""
@@ -67,6 +67,7 @@ class Ledger:
         self.bytes[use] += size
         self.held += size
         self.peak = max(self.peak, self.held)
+        self.peak_of_all = max(self.peak_of_all, sum(each.held for each in self._all))
         return block
 
     def release(self, block: Block) -> None:

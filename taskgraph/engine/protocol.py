@@ -51,8 +51,8 @@ class Outside(Protocol):
 
     def lend(self, node: Node, block: Block) -> None: ...
 
-    def settled(self, nodes: list[Node], finished: bool) -> None:
-        """They have their outcomes. A failed one is told twice, and uses its arrays until it is finished."""
+    def settled(self, nodes: list[Node], released: bool) -> None:
+        """They have their outcomes. A failed one is told twice: its arrays are `released` only later."""
 
     def note(self, what: Note, *details: Any) -> None:
         """Something that only a trace wants to know."""

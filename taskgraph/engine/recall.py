@@ -11,7 +11,6 @@ from taskgraph.engine.devices import Device
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.flow import Flow
 from taskgraph.engine.memory.contents import Contents, Faults, fault_in, mark
-from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Segment
 from taskgraph.graph.nodes import Compute, Fetch, Free, Node, Send
 from taskgraph.graph.ranges import Ranges
@@ -22,8 +21,8 @@ Among = list[Segment] | None
 """The only segments that a verdict can fail, if that is known."""
 
 
-def recall(flow: Flow, contents: Contents, outside: Outside, verdict: Verdict, among: Among = None) -> None:
-    submitted = [outside.pause(device.index) for device in contents.devices]
+def recall(flow: Flow, contents: Contents, verdict: Verdict, among: Among = None) -> None:
+    submitted = [contents.outside.pause(device.index) for device in contents.devices]
     for device in contents.devices:
         device.line.close(flush=True)
     skipped: dict[Node, Failure] = {}
@@ -50,7 +49,7 @@ def recall(flow: Flow, contents: Contents, outside: Outside, verdict: Verdict, a
                 if fault is not None:
                     contents.faults.setdefault(storage, Ranges(None)).set(start, stop, fault)
     for device in contents.devices:
-        outside.resume(device.index, [node.id for node in skipped])
+        contents.outside.resume(device.index, [node.id for node in skipped])
 
 
 def _parts(devices: Sequence[Device], among: Among) -> list[Part]:

@@ -29,7 +29,8 @@ class Node:
     origin: Origin
     accesses: tuple[Access, ...]
 
-    # It gets these as it is declared. Those of type Any are the engine's, which lies above this folder.
+    # A graph sets only `owner` and `id`. In a scope, `id` and `segment` wait for the driver's thread.
+    # Those of type Any are the engine's, which lies above this folder.
     owner: Any = field(init=False)
     after: Sequence["Node"] = field(init=False)
     id: int = field(init=False)
@@ -109,7 +110,7 @@ class Download(_Shaped):
 @dataclass(slots=True, eq=False, repr=False)
 class WithArray(Node):
     region: Region | None
-    """A transfer's array. A function or a user event has none, until its result turns out to be an array."""
+    """A transfer's array. A function or a user event has one only once its result is an array."""
 
 
 @dataclass(slots=True, eq=False, repr=False)

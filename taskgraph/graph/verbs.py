@@ -85,7 +85,7 @@ class Verbs(ABC, Generic[E]):
         """An array on the device. It takes memory at first use, and reads as zeros until written."""
         key: Any = dtype
         try:
-            known = _known_form(key, *shape) if type(shape) is tuple else _known_form(key, shape)
+            known = _known_form(id(key), key, *(shape if type(shape) is tuple else (shape,)))
         except (TypeError, UsageError):  # a list cannot be a key, and an error should quote what was given
             known = None
         form, nbytes = known or _form(shape, dtype)
@@ -317,7 +317,10 @@ def _form(shape: Any, dtype: Any) -> tuple[tuple[np.dtype[Any], tuple[int, ...]]
 
 
 @lru_cache(maxsize=1024, typed=True)
-def _known_form(dtype: Any, *lengths: Any) -> tuple[tuple[np.dtype[Any], tuple[int, ...]], int]:
+def _known_form(
+    identity: int, dtype: Any, *lengths: Any
+) -> tuple[tuple[np.dtype[Any], tuple[int, ...]], int]:
+    """Equal dtypes can differ, as in their metadata."""
     return _form(lengths, dtype)
 
 

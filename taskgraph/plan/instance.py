@@ -19,6 +19,7 @@ from taskgraph.wgsl import Binding
 
 Target = tuple[Storage, int, int]
 """What a storage of the graph stands for in this run: another storage, and a range of its bytes."""
+Targets = Mapping[Storage, Target]
 
 
 class Instance:

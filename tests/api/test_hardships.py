@@ -227,3 +227,42 @@ def test_scopes_that_wait_for_memory_do_not_all_start_and_each_get_a_part_of_it(
             first.free(held)
         for number, result in enumerate(results):
             assert np.array_equal(result.result(PATIENCE), 2 * ramp(16 * KiB, number))
+
+
+def test_a_cancelled_scope_does_not_wait_for_its_free_of_a_buffer_that_others_still_need(scheduler):
+    gate, x = scheduler.event(), scheduler.buffer(4, "f4")
+    filled = scheduler.fill(x, 1, after=gate)
+    with pytest.raises(InterruptedError), scheduler.scope() as scope:
+        scope.free(x)
+        raise InterruptedError
+    assert not filled.done()
+    gate.set()
+    filled.result(PATIENCE)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("between", ["a failed node", "many readers"])
+async def test_a_wait_that_blocks_a_steps_loop_is_noticed_through(scheduler, between):
+    x, step = scheduler.buffer(4, "f4"), scheduler.host(anyio.sleep, 4 * MOMENT, name="slow")
+    if between == "a failed node":
+        scheduler.fill(x, 1, after=step)
+        failed = scheduler.fill(x, 2, after=(gate := scheduler.event()))
+        gate.fail(RuntimeError("boom"))
+        with pytest.raises(tg.NodeError):
+            failed.result(PATIENCE)
+    else:
+        for _ in range(100):
+            scheduler.copy_out(x, after=step)
+    last = scheduler.fill(x[:2], 3)
+    with pytest.raises(tg.WaitTimeoutError, match="waits for host node 'slow'"):
+        last.result(MOMENT / 2)
+    with pytest.raises(tg.UsageError, match="blocks the event loop"):
+        last.result()
+    await last
+
+
+def test_a_step_gets_what_a_runs_output_function_returned(scheduler):
+    graph = tg.Graph()
+    graph.copy_out(graph.upload(ramp(4)), graph.output("y"))
+    run = scheduler.run(graph, outputs={"y": lambda view: float(view.sum())})
+    assert scheduler.host(dict, run).result(PATIENCE) == {"y": 6.0}

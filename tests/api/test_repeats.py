@@ -1,5 +1,6 @@
 """What the verbs remember from earlier calls never leaks into a later one."""
 
+import numpy as np
 import pytest
 
 import taskgraph as tg
@@ -35,3 +36,9 @@ def test_cells_that_come_and_go_each_name_their_own_lines():
         exec(compile(text, f"cell{cell}", "exec"), names := {"graph": graph})
         for line, name in enumerate("ab", cell % 7 + 1):
             assert repr(names[name]).endswith(f"declared at cell{cell}:{line}>")
+
+
+def test_equal_dtypes_keep_their_own_metadata():
+    graph, tagged = tg.Graph(), np.dtype("i4", metadata={"enum": 1})
+    found = [graph.buffer(3, dtype).dtype.metadata for dtype in (tagged, np.dtype("i4"), tagged)]
+    assert found == [{"enum": 1}, None, {"enum": 1}]

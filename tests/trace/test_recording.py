@@ -152,3 +152,14 @@ def test_stats_count_exactly_what_was_traced(gpu):
     assert stats.memory_allocations + stats.buffer_reuse_count == 5
     assert stats.submissions == len(submissions)
     assert stats.total_execution_time == pytest.approx(sum(span.duration for span in submissions))
+
+
+def test_spans_follow_each_other_for_their_host_arrays(gpu):
+    array, x, y = np.zeros(4, "f4"), gpu.buffer(4, "f4"), gpu.buffer(4, "f4")
+    with gpu.trace() as trace:
+        gpu.copy_out(x, array, name="out", after=(gate := gpu.event()))
+        gpu.copy_in(y, array, name="in")
+        gpu.host(len, array, name="step")
+        gate.set()
+    down, up, step = (named(trace, name) for name in ("out", "in", "step"))
+    assert (down.after, up.after, step.after) == ((), (down.id,), (down.id, up.id))

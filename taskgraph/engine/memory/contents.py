@@ -35,7 +35,7 @@ class Backup:
 
 class Contents:
     def __init__(self, devices: Sequence[Device], outside: Outside) -> None:
-        self.devices, self._outside = devices, outside
+        self.devices, self.outside = devices, outside
         self.backups: dict[Storage, Backup] = {}
         self.faults: Faults = {}
         self.lent: set[Storage] = set()
@@ -67,18 +67,18 @@ class Contents:
             if nbytes < block.size:
                 line.write(block, (PAINT, 0, block, nbytes, block.size - nbytes, b"\0"))
         if self.tracing:
-            self._outside.note("hold", storage, device.line.batch, device.ledger.held)
+            self.outside.note("hold", storage, device.line.batch, device.ledger.held)
 
     def adopt(self, storage: Storage) -> None:
         assert storage.home is not None
         device = self.devices[storage.home]
         if storage not in device.resident:
             block = device.resident[storage] = Block(device.index, "buffer", storage.padded)
-            self._outside.adopt(block, storage)
+            self.outside.adopt(block, storage)
 
     def save(self, storage: Storage, device: Device, what: Note, cause: int) -> Backup | None:
         """Download it to the host. Returns None if the host has no room."""
-        if (region := self._outside.host_memory(storage.padded)) is None:
+        if (region := self.outside.host_memory(storage.padded)) is None:
             return None
         tag = self._tag(what, storage, device, cause)
         device.line.download(tag, region, device.resident[storage], 0, storage.padded)
@@ -101,7 +101,7 @@ class Contents:
         device.ledger.live -= block.size
         device.ledger.release(block)
         if self.tracing:
-            self._outside.note("release", storage, device.line.batch, device.ledger.held)
+            self.outside.note("release", storage, device.line.batch, device.ledger.held)
 
     def drop(self, storage: Storage) -> None:
         """Nothing will use it again."""
@@ -116,7 +116,7 @@ class Contents:
     def _tag(self, what: Note, storage: Storage, device: Device, cause: int) -> int:
         tag = next(self._tags)
         if self.tracing:
-            self._outside.note(what, tag, storage, device.index, cause)
+            self.outside.note(what, tag, storage, device.index, cause)
         return tag
 
 

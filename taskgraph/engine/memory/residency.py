@@ -9,7 +9,6 @@ from taskgraph.engine.failures import Failure
 from taskgraph.engine.hazards import Hazards
 from taskgraph.engine.memory.admission import BUFFER_SHARE, Admission, Delay
 from taskgraph.engine.memory.contents import Contents
-from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Segment
 from taskgraph.errors import MemoryLimitError, UsageError
 from taskgraph.graph.buffers import NEVER, Access, Storage
@@ -23,11 +22,9 @@ _MOST_SPARE_BLOCKS = 256
 
 
 class Residency:
-    def __init__(
-        self, contents: Contents, hazards: Hazards, admission: Admission, spill: bool, outside: Outside
-    ) -> None:
+    def __init__(self, contents: Contents, hazards: Hazards, admission: Admission, spill: bool) -> None:
         self.contents, self.hazards, self.admission, self.spill = contents, hazards, admission, spill
-        self._devices, self._outside = contents.devices, outside
+        self._devices, self._outside = contents.devices, contents.outside
         self.plenty = -1.0
         """As `Admission.plenty`, for the segment at hand."""
         self.may_wait = True
