@@ -39,7 +39,7 @@ class Intake:
 
     def before_snapshot(self, region: Region, is_stale: Later) -> None:
         """A copy of an array is right only if no node that writes it was pending before it began."""
-        is_stale.value = self._engine.flow.host.is_written(region)
+        is_stale.value = self._engine.flow.is_written(region)
 
     def snapshot(self, node: Send, source: Array, copy: Array, is_stale: Later) -> None:
         if node.region is not None and not is_stale.value:

@@ -102,6 +102,8 @@ class Recording:
             self._after[details[0].id] += [earlier.id for earlier in details[1]]
         elif (entry := self._entries.get(details[0].id)) is None:
             return
+        elif what == "placed":
+            entry.device = details[1]
         elif what == "short" and entry.short_since is None:
             entry.short_since = now
         elif what == "fed" and entry.short_since is not None:

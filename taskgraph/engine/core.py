@@ -48,7 +48,7 @@ class Engine:
         self.devices = devices = [Device(each, tunings[each.device], outside, costs) for each in ledgers]
         self.flow, self.contents = Flow(outside), Contents(devices, outside)
         self.hazards = Hazards(self.flow)
-        self.admission = Admission(ledgers, root, tunings[0].look_ahead)
+        self.admission = Admission(self.contents, self.hazards, root)
         self._residency = Residency(self.contents, self.hazards, self.admission, spill)
         self._placing = Placing(self.contents, self.hazards, costs) if len(devices) > 1 else None
         self._operations = Operations(self._residency, self._placing, costs, outside)

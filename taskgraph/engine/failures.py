@@ -26,6 +26,11 @@ class Failure:
         described = "".join(traceback.format_exception_only(cause)).strip()
         return cls(NodeError, f"failed: {described}", node, cause)
 
+    @property
+    def is_news(self) -> bool:
+        """Whether the user has yet to learn of it."""
+        return self.kind is not Cancelled and self.seen_at == NEVER
+
     def inherited_by(self, node: Node) -> "Failure":
         """The failure to give a node that depends on a failed one.
 

@@ -11,9 +11,9 @@ from taskgraph.engine.failures import Failure
 from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Scope, Segment
 from taskgraph.engine.states import CALLING
-from taskgraph.errors import Cancelled
 from taskgraph.graph.buffers import NEVER
 from taskgraph.graph.nodes import Fetch, Free, Join, Node, Step
+from taskgraph.host.forms import Region
 from taskgraph.host.pending import PendingAccesses
 
 
@@ -119,7 +119,7 @@ class Flow:
         segment: Segment = node.segment
         failure, scope, run = segment.failures[node], segment.scope, segment.run
         scope.needs_join = True
-        if failure.kind is not Cancelled and failure.seen_at == NEVER:
+        if failure.is_news:
             scope.failures.setdefault(failure, node)
         node.outcome = failure
         self._outside.settled([node], False)
@@ -155,6 +155,13 @@ class Flow:
             if segment.run is not None:
                 self.unblock(segment.run)
 
+    def is_written(self, region: Region) -> bool:
+        """Whether a node may yet write any of it, or has left it spoiled."""
+        return any(
+            not node.outcome or node.outcome.is_news or node.segment.blockers or node.segment.state is CALLING
+            for node in self.host.writers(region)
+        )
+
     def seen(self, failure: Failure | None, id: int) -> None:
         while failure is not None:
             failure.seen, failure.seen_at = True, min(failure.seen_at, id)
@@ -165,7 +172,7 @@ class Flow:
     def _finish_failed(self, node: Node) -> None:
         """One that has left host arrays unwritten stays among their writers, and so keeps their addresses."""
         failure, node.segment = node.outcome, None
-        if failure.kind is not Cancelled and failure.seen_at == NEVER and isinstance(node, Fetch | Step):
+        if failure.is_news and isinstance(node, Fetch | Step):
             self._spoilers.setdefault(failure, []).append(node)
         else:
             self._release([node])

@@ -95,7 +95,8 @@ class Forming:
     def _release(self, storage: Storage, last_id: int, segment: Segment | None) -> None:
         if not _mark_released(storage, last_id):
             return
-        if segment is None:
+        if segment is None or isinstance(segment.nodes[0], _ON_THE_HOST):
+            self._issuer.admission.release(storage)
             self._issuer.abandon([storage])
         else:
             segment.releases.setdefault(segment.nodes[-1], []).append(storage)
@@ -190,10 +191,10 @@ class Forming:
                 flow.follow(earlier.segment, segment)
             else:
                 flow.watch(earlier, segment)
-        for earlier in writers:
-            if earlier.id < segment.first:
+        for earlier in [each for each in writers if each.id < segment.first]:
+            segment.awaits_writer = True
+            if not earlier.outcome or earlier.outcome.is_news:
                 flow.depend(earlier, node)
-                segment.awaits_writer = True
         if segment.tracing:
             self._outside.note("follows", node, earlier_nodes)
 

@@ -50,8 +50,7 @@ class Issuer:
 
     def wait(self, segment: Segment) -> None:
         """It cannot be issued yet, so later segments have to know what it will use."""
-        users, contents = self.hazards.users, self.contents
-        self.admission.add(segment, lambda storage: storage in users or bool(contents.holders(storage)))
+        self.admission.add(segment)
         self.hazards.add(segment)
 
     def issue(self, segment: Segment, express: bool = False) -> Delay | None:
@@ -110,6 +109,8 @@ class Issuer:
         for each in self.devices if segment.tracing else ():
             each.line.traced = each.line.batch.traced = True
             each.line.spans.clear()  # so that a kernel that is timed by itself starts a batch
+        if segment.tracing and device.index:
+            contents.outside.note("placed", node, device.index)
         obstacle: Obstacle = None if type(node) is Free else self._failure(node, device)
         obstacle = obstacle or self._operations.by_kind[type(node)](node, device)
         for each in self.devices:

@@ -12,7 +12,7 @@ from taskgraph.graph.nodes import Compute, Grid, Node
 from taskgraph.host.forms import Region
 
 Tracing = Literal["", "together", "per kernel"]
-Note = Literal["declared", "follows", "short", "fed", "spill", "restore", "move", "hold", "release"]
+Note = Literal["declared", "follows", "placed", "short", "fed", "spill", "restore", "move", "hold", "release"]
 
 
 class Outside(Protocol):

@@ -5,6 +5,7 @@ can be found and skipped too. Blocks stay where they were put, since skipping wo
 """
 
 from collections.abc import Callable, Sequence
+from itertools import starmap
 
 from taskgraph.engine.batches import Part
 from taskgraph.engine.devices import Device
@@ -26,14 +27,15 @@ def recall(flow: Flow, contents: Contents, verdict: Verdict, among: Among = None
     for device in contents.devices:
         device.line.close(flush=True)
     skipped: dict[Node, Failure] = {}
-    spoiled: Faults = {}
+    # Before and since each buffer was last replaced. Another line may have finished that, unseen here.
+    spoiled: tuple[Faults, Faults] = {}, {}
     for _, batch, nodes in sorted(_parts(contents.devices, among)):
         for node in nodes:
-            failure = None
+            failure, uses = None, [(spoiled[node.id >= a.storage.replaced_by], [a]) for a in node.accesses]
             if type(node) is not Free and node not in node.segment.failures:
                 failure = verdict(node, batch.device, batch.number <= submitted[batch.device][batch.express])
                 if failure is None and skipped:
-                    causes = *map(skipped.get, node.after), fault_in(spoiled, node.accesses)
+                    causes = *map(skipped.get, node.after), *starmap(fault_in, uses)
                     failure = next((cause.inherited_by(node) for cause in causes if cause), None)
             if failure is not None:
                 skipped[node] = failure
@@ -41,9 +43,9 @@ def recall(flow: Flow, contents: Contents, verdict: Verdict, among: Among = None
                 batch.kernels -= type(node) is Compute
                 if isinstance(node, Send) or (isinstance(node, Fetch) and node.counted and node.region):
                     batch.transferred -= node.accesses[0].nbytes
-            if skipped:
-                mark(spoiled, node.accesses, failure and failure.as_fault(node))
-    for storage, ranges in spoiled.items():
+            for faults, accesses in uses if skipped else ():
+                mark(faults, accesses, failure and failure.as_fault(node))
+    for storage, ranges in spoiled[True].items():
         if contents.has_data(storage):
             for start, stop, fault in ranges.pieces():
                 if fault is not None:

@@ -49,6 +49,8 @@ class Storage:
     adopted: int = 0
     """If it stands for the caller's own wgpu buffer, the usage flags of that."""
     freed: Origin | None = None
+    replaced_by: int = 0
+    """The id of the last node to give it a new block, and all new content."""
     last_node: int = NEVER
     """Once its release has been declared, the id of the last node that may use it."""
 

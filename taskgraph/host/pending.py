@@ -64,12 +64,12 @@ class PendingAccesses(Generic[N]):
         readers.pop(node, None)
         return ([*writers, *readers], writers if reads else ()) if writers or readers else None
 
-    def is_written(self, region: Region) -> bool:
-        """Whether a pending node writes any of it."""
+    def writers(self, region: Region) -> Sequence[N]:
+        """The latest pending nodes to write any of it."""
         reader: Any = object()
         found = self.add(reader, region, True, False)
         self.remove([reader])
-        return found is not None
+        return found[1] if found else ()
 
     def remove(self, nodes: Iterable[N]) -> None:
         used = self._used

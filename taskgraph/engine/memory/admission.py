@@ -6,10 +6,11 @@ first come first served. These rules are lifted when nothing else can move.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
 from enum import StrEnum
 
+from taskgraph.engine.hazards import Hazards
 from taskgraph.engine.ledger import Ledger
+from taskgraph.engine.memory.contents import Contents
 from taskgraph.engine.segments import Scope, Segment
 from taskgraph.engine.states import BLOCKED
 from taskgraph.graph.buffers import Storage
@@ -31,8 +32,10 @@ class Delay(StrEnum):
 
 
 class Admission:
-    def __init__(self, ledgers: Sequence[Ledger], root: Scope, look_ahead: int) -> None:
-        self._ledgers, self._root, self._look_ahead = ledgers, root, look_ahead
+    def __init__(self, contents: Contents, hazards: Hazards, root: Scope) -> None:
+        self._contents, self._users, self._root = contents, hazards.users, root
+        self._ledgers = [device.ledger for device in contents.devices]
+        self._look_ahead = contents.devices[0].tuning.look_ahead
         self.queues: dict[Delay, OrderedDict[Scope, None]] = {delay: OrderedDict() for delay in Delay}
         """The scopes with ready segments, by what delays the first of those."""
         self._short, self._new = self.queues[Delay.SHORT], self.queues[Delay.NEW]
@@ -41,7 +44,7 @@ class Admission:
         self.forced = False
         """Nothing else can move, so the segment at hand need not wait its turn."""
 
-    def add(self, segment: Segment, is_counted: Callable[[Storage], bool]) -> None:
+    def add(self, segment: Segment) -> None:
         """The segment has to wait. Follow the bytes that it holds, as if its calls ran one at a time."""
         scope, releases = segment.scope, segment.releases
         if scope.newest is None:
@@ -56,13 +59,20 @@ class Admission:
             for access in () if gone else node.accesses:
                 if (storage := access.storage) not in known:
                     known.add(storage)
-                    level += 0 if storage.adopted or is_counted(storage) else storage.padded
+                    level += 0 if storage.adopted or self._is_counted(storage) else storage.padded
                     peak = max(peak, level)
             for storage in (*gone, *releases.get(node, ())) if gone or node in releases else ():
-                if not storage.adopted and (storage in known or is_counted(storage)):
+                if not storage.adopted and (storage in known or self._is_counted(storage)):
                     level -= storage.padded
         segment.growth, scope.level, scope.peak = level - scope.level, level, peak
         self._promise(scope)
+
+    def release(self, storage: Storage) -> None:
+        """Its last handle has gone, after all that its scope has declared."""
+        scope = storage.owner
+        if isinstance(scope, Scope) and scope.newest and not storage.adopted and self._is_counted(storage):
+            scope.level -= storage.padded
+            scope.newest.growth -= storage.padded
 
     def remove(self, segment: Segment) -> None:
         """It has been issued."""
@@ -117,11 +127,15 @@ class Admission:
         scope.started = True
         self._promise(scope)
         others_may_free = scope.own < self._root.pending and scope.peak <= self._capacity()
-        is_short = ledger.live + need > ledger.capacity
-        return Delay.SHORT if is_short and others_may_free and not forced else None
+        lack = ledger.live + need - ledger.capacity
+        may_come_back = others_may_free or lack <= ledger.borrowed
+        return Delay.SHORT if lack > 0 and may_come_back and not forced else None
 
     def must_spill(self, scope: Scope) -> bool:
         return scope.base + scope.peak > self._capacity()
+
+    def _is_counted(self, storage: Storage) -> bool:
+        return storage in self._users or bool(self._contents.holders(storage))
 
     def _capacity(self) -> int:
         return sum(ledger.capacity + ledger.borrowed for ledger in self._ledgers)

@@ -58,7 +58,9 @@ class Contents:
         """Give the buffer a block, with its content unless that is about to be replaced."""
         device.resident[storage] = block
         device.ledger.live += block.size
-        if not replaced:
+        if replaced:
+            storage.replaced_by = cause
+        else:
             line, nbytes = device.line, 0
             if (backup := self.backups.get(storage)) is not None:
                 nbytes = backup.region.form.nbytes
