@@ -6,7 +6,7 @@ from typing import Any
 from taskgraph.api.events import Event, UserEvent
 from taskgraph.driver.payloads import Later
 from taskgraph.driver.runner import Runner
-from taskgraph.driver.waits import loans
+from taskgraph.driver.waiters import loans
 from taskgraph.graph.nodes import Signal
 
 

@@ -25,7 +25,6 @@ from taskgraph.driver.runner import Runner, StandsFor
 from taskgraph.driver.steps import Steps, current_step
 from taskgraph.driver.transfers import call_transfer_function
 from taskgraph.driver.waiters import Waiter
-from taskgraph.driver.waits import borrows
 from taskgraph.driver.workers import Workers, copy_threads, cores
 from taskgraph.engine.batches import Block
 from taskgraph.errors import UsageError
@@ -83,7 +82,7 @@ class Driver(Runner):
                 "a finalizer cannot wait for the scheduler here: it runs inside the scheduler's own work"
             )
         doorbell, deadline = new_doorbell(), math.inf if timeout is None else time.monotonic() + timeout
-        waiter = Waiter(node, doorbell, None, borrows())
+        waiter = Waiter(node, doorbell)
         try:
             self.mailbox.put(partial(self.tables.waiters.add, waiter))
             first = _LONGEST_BLOCK if timeout is None else max(min(timeout, _LONGEST_BLOCK), 0)

@@ -16,10 +16,10 @@ from taskgraph.plan.profile import Profile
 from taskgraph.plan.program import BLANK
 from taskgraph.trace.trace import Estimate, Trace
 
+KernelTimes = Trace | Mapping[str, float] | None
 
-def estimate(
-    plan: Compiled, profile: Profile | Sequence[Profile], kernel_times: Trace | Mapping[str, float] | None
-) -> Estimate:
+
+def estimate(plan: Compiled, profile: Profile | Sequence[Profile], kernel_times: KernelTimes) -> Estimate:
     profiles = [profile] if isinstance(profile, Profile) else profile
     if not (isinstance(profiles, Sequence) and profiles and all(isinstance(p, Profile) for p in profiles)):
         raise UsageError(
@@ -49,7 +49,7 @@ def estimate(
     return Estimate(seconds, stats.peak_device_bytes, stats.spilled_bytes - spilled, timeline)
 
 
-def _kernel_time(plan: Compiled, times: Trace | Mapping[str, float] | None) -> Callable[[Compute], float]:
+def _kernel_time(plan: Compiled, times: KernelTimes) -> Callable[[Compute], float]:
     if not (times is None or isinstance(times, Trace | Mapping)):
         raise UsageError(f"kernel_times is a Trace, or maps names to seconds; got {times!r}")
     rates = times.seconds_per_workgroup() if isinstance(times, Trace) else {}

@@ -4,6 +4,7 @@ import sys
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from functools import partial
 from typing import Any, TypeVarTuple
 
@@ -15,6 +16,7 @@ from taskgraph.driver.payloads import Function
 from taskgraph.driver.steps import current_step, log_late
 from taskgraph.driver.tables import HostWork, Tables
 from taskgraph.engine.core import Engine
+from taskgraph.engine.devices import Device
 from taskgraph.engine.explain import explain, obstacles
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.segments import Scope
@@ -141,24 +143,7 @@ class Runner(HostWork):
 
     def stats(self) -> Stats:
         with self.lock:
-            each = [
-                Stats(
-                    kernels_executed=device.kernels_executed,
-                    cache_hits=max(device.kernels_executed - device.compiles, 0),
-                    cache_misses=device.compiles,
-                    total_execution_time=device.busy_seconds,
-                    total_data_transferred=device.bytes_transferred,
-                    memory_allocations=device.allocations,
-                    buffer_reuse_count=device.reuses,
-                    submissions=device.submissions,
-                    device_bytes=device.ledger.held,
-                    peak_device_bytes=device.ledger.peak,
-                    spilled_bytes=device.spilled_bytes,
-                    device=str(backend.adapter),
-                    executor=backend.executor,
-                )
-                for device, backend in zip(self.engine.devices, self.backends, strict=True)
-            ]
+            each = list(map(_stats_of, self.engine.devices, self.backends))
             return total(each, max(device.ledger.peak_of_all for device in self.engine.devices))
 
     def memory(self) -> Memory:
@@ -166,12 +151,9 @@ class Runner(HostWork):
             contents = self.engine.contents
             tables: list[Any] = [*(scope.storages for scope in list(self.scopes)), contents.backups]
             tables += [device.resident for device in contents.devices]
-            live = [
-                LiveBuffer.of(storage, tuple(device.index for device in contents.holders(storage)))
-                for storage in {storage: None for table in tables for storage in list(table)}
-                if not (storage.owner.closed or self.stopped)
-            ]
-        return Memory(sorted(live, key=lambda buffer: -buffer.nbytes))
+            storages = {s: None for table in tables for s in list(table) if not s.owner.closed}
+            live = [LiveBuffer.of(s, tuple(device.index for device in contents.holders(s))) for s in storages]
+        return Memory([] if self.stopped else sorted(live, key=lambda buffer: -buffer.nbytes))
 
     def _hear(self, report: Report) -> None:
         batch = report.batch
@@ -180,3 +162,10 @@ class Runner(HostWork):
         if self.tables.recording is not None and batch.traced:
             self.tables.recording.completed(report, self.engine.devices[batch.device].ledger.held)
         self.engine.completed(batch.device, batch.express, report.ended - report.started, report.lost)
+
+
+def _stats_of(device: Device, backend: Backend) -> Stats:
+    counts = {each.name: getattr(device, each.name) for each in fields(Stats) if hasattr(device, each.name)}
+    counts.update(device_bytes=device.ledger.held, peak_device_bytes=device.ledger.peak)
+    hits = max(device.kernels_executed - device.cache_misses, 0)
+    return Stats(**counts, cache_hits=hits, device=str(backend.adapter), executor=backend.executor)

@@ -57,10 +57,8 @@ def declare_run(runner: Runner, plan: Compiled, inputs: Given, outputs: Given, e
             earlier = [nodes[program.order[each]] for each in given]
             node, payload, results[position] = lower_host(node, earlier, list(map(results.get, given)))
         nodes[index], payloads[node] = node, payload
-    named = {
-        name: outputs[name] if type(outputs.get(name)) is Buffer else results[position]
-        for name, position in program.outputs.items()
-    }
+    named = {name: results.get(position) for name, position in program.outputs.items()}
+    named |= {name: given for name, given in outputs.items() if type(given) is Buffer}
     end.borrowed = [region for node, region, _ in sources if node.lasting]
     payloads[end] = [each for each in payloads.values() if type(each) is not Function]  # to be read again
     runner.put(partial(runner.intake.run, _in_order(program, nodes, instance.targets, end), end, payloads))

@@ -10,7 +10,6 @@ from taskgraph.backends.simulated import SimulatedDevice
 from taskgraph.driver.payloads import Function
 from taskgraph.driver.runner import Runner, StandsFor
 from taskgraph.driver.waiters import Waiter
-from taskgraph.driver.waits import borrows
 from taskgraph.engine.batches import Block
 from taskgraph.errors import TaskGraphError
 from taskgraph.graph.nodes import Compute, Node, Upload
@@ -25,7 +24,7 @@ class Simulation(Runner):
         super().__init__([(device, device.profile) for device in devices], limit, spill)
 
     def block(self, node: Node, timeout: float | None, stands_for: StandsFor | None = None) -> bool:
-        self.mailbox.put(partial(self.tables.waiters.add, Waiter(node, int, None, borrows())))
+        self.mailbox.put(partial(self.tables.waiters.add, Waiter(node, int)))
         while not (self.stopped or node.outcome):
             if not self.step():
                 if timeout is None:
@@ -52,16 +51,12 @@ class Simulation(Runner):
     def compile(self, node: Compute, device: int) -> None:
         self.agenda.at(self.now(), partial(self.do, self.engine.compiled, device, node.launch.key, None))
 
-    def call(self, function: Function, data: Block | Array | None) -> None:
-        function.started = self.now()
-        self.agenda.at(self.now(), partial(self.run_function, function, data))
-
     def interrupt(self, node: Node) -> None:
         """No step is async here."""
 
-    def run_function(self, function: Function, data: Block | Array | None) -> None:
+    def call(self, function: Function, data: Block | Array | None) -> None:
         """Only time matters, so the user's function is not called."""
-        given, result = function.given, None
+        given, result, function.started = function.given, None, self.now()
         if isinstance(given, Upload) and data is None:
             result = np.broadcast_to(np.zeros((), given.dtype), given.shape)
         self.returned(function, result, None)

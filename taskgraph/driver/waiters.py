@@ -2,11 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 from taskgraph.driver.loops import Loop
 from taskgraph.graph.nodes import Node
+
+loans: ContextVar[tuple[list[None], ...]] = ContextVar("taskgraph loans", default=())
+"""A list for each loan that this thread or task has taken, which is emptied when it ends."""
 
 
 @dataclass(slots=True, eq=False)
@@ -15,7 +19,7 @@ class Waiter:
     wake: Any
     """A doorbell, or a function to call: on `loop` if there is one, and else on the driver's thread."""
     loop: Loop | None = None
-    borrows: bool = False
+    borrows: bool = field(default_factory=lambda: any(loans.get()))
     """It has a buffer on loan, which it cannot return meanwhile."""
 
 

@@ -1,7 +1,6 @@
 """Waiting for a node, from plain code or from async code, and reading its outcome."""
 
 import asyncio
-import contextvars
 import numbers
 import threading
 import types
@@ -18,13 +17,6 @@ from taskgraph.driver.runner import Runner
 from taskgraph.driver.waiters import Waiter
 from taskgraph.errors import Cancelled, TaskGraphError, UsageError, WaitTimeoutError
 from taskgraph.graph.nodes import Join, Node, Signal
-
-loans: contextvars.ContextVar[tuple[list[None], ...]] = contextvars.ContextVar("taskgraph loans", default=())
-"""A list for each loan that this thread or task has taken, which is emptied when it ends."""
-
-
-def borrows() -> bool:
-    return any(loans.get())
 
 
 def block_on(runner: Runner, node: Node, timeout: float | None = None) -> None:
@@ -57,10 +49,10 @@ def settled(runner: Runner, node: Node, checked: bool = True) -> Generator[Any, 
                 return
         if loop is not None:
             woken = loop.create_future()  # a fraction of the cost of anyio's event
-            waiter = Waiter(node, partial(_resolve, woken), Loop(loop, threading.get_ident()), borrows())
+            waiter = Waiter(node, partial(_resolve, woken), Loop(loop, threading.get_ident()))
         else:
             woken = anyio.Event()
-            waiter = Waiter(node, woken.set, running_loop(), borrows())
+            waiter = Waiter(node, woken.set, running_loop())
         runner.mailbox.put(partial(runner.tables.waiters.add, waiter))
         runner.mailbox.ring()
         if not runner.stopped:

@@ -132,7 +132,7 @@ class Engine:
             node.region = region
             self._forming.order_on_result(node, region)
         if isinstance(node, Fetch) and not segment.failures:
-            self.devices[segment.device or 0].bytes_transferred += node.accesses[0].nbytes
+            self.devices[segment.device or 0].total_data_transferred += node.accesses[0].nbytes
         self._end_function(segment)
 
     def view_dropped(self, node: Node) -> None:

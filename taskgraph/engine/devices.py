@@ -35,9 +35,10 @@ class Device:
         self._was_full = None in self.staging.reserve.values()
         self.lost = self.ledger.refusal
         self._loss: Failure | None = None
-        self.compiles = self.kernels_executed = self.submissions = 0
-        self.allocations = self.reuses = self.bytes_transferred = self.spilled_bytes = 0
-        self.busy_seconds = 0.0
+        self.cache_misses = self.kernels_executed = self.submissions = self.spilled_bytes = 0
+        self.memory_allocations = self.buffer_reuse_count = self.total_data_transferred = 0
+        self.total_execution_time = 0.0
+        """`Stats` takes each counter that has the name of one of its fields."""
 
     @property
     def is_busy(self) -> bool:
@@ -70,8 +71,8 @@ class Device:
         batch.lost = lost
         self.submissions += not batch.is_empty
         self.kernels_executed += batch.kernels
-        self.bytes_transferred += batch.transferred
-        self.busy_seconds += seconds
+        self.total_data_transferred += batch.transferred
+        self.total_execution_time += seconds
         if (seconds > _SHORT_BATCH or batch.kernel_seconds > _SHORT_BATCH) and batch.workgroups and not lost:
             copying = batch.copy_seconds - bool(batch.long_kernels) * batch.movable_seconds / 2
             self._costs.learn(self.index, batch.workgroups, max(seconds - copying, seconds / 8))

@@ -6,6 +6,8 @@ from taskgraph.errors import Cancelled, NodeError, TaskGraphError
 from taskgraph.graph.buffers import NEVER
 from taskgraph.graph.nodes import Node
 
+Kind = type[TaskGraphError]
+
 
 class Failure:
     parent: "Failure | None" = None
@@ -14,9 +16,7 @@ class Failure:
     seen_at = NEVER
     """The id of the first node that was declared after the user saw it."""
 
-    def __init__(
-        self, kind: type[TaskGraphError], reason: str, culprit: Node, cause: BaseException | None = None
-    ) -> None:
+    def __init__(self, kind: Kind, reason: str, culprit: Node, cause: BaseException | None = None) -> None:
         """It does not keep the culprit, whose outcome it is: the cycle would keep the cause's frames."""
         self.kind, self.message, self.cause = kind, f"{culprit} {reason}", cause
         self.culprit, self.owner = culprit.id, culprit.owner

@@ -8,7 +8,6 @@ get back to long segments. With several devices, only kernels share a segment.
 
 from collections import deque
 from collections.abc import Iterable
-from itertools import product
 from typing import Any
 
 from taskgraph.engine.issuing import Issuer
@@ -145,10 +144,8 @@ class Forming:
         if type(node) not in _KEPT_BY_THE_QUEUE.get(type(earlier), ()):
             return False
         # The data's own moves carry the order from one device to the next.
-        return not self._several or any(
-            access.reads and other.writes and access.storage is other.storage
-            for access, other in product(node.accesses, earlier.accesses)
-        )
+        written = {access.storage for access in earlier.accesses if access.writes}
+        return not self._several or any(each.reads and each.storage in written for each in node.accesses)
 
     def _add_edges(self, segment: Segment, node: Node, conflicts: Found) -> None:
         flow, scope, late_uses = self._flow, segment.scope, self._contents.late_uses
@@ -224,9 +221,8 @@ class Forming:
             self._issuer.wait(segment)
             if delay is not Delay.PARKED:
                 self._turns.offer(segment)
-        for node, storages in segment.releases.items():  # what it does not use itself need not wait for it
-            if node.id >= segment.next:
-                self._issuer.abandon([each for each in storages if not self._hazards.uses(segment, each)])
+        for storages in segment.releases.values():  # what it does not use itself need not wait for it
+            self._issuer.abandon(storages)
 
 
 def _is_read_first(earlier: Node, node: Node) -> bool:

@@ -67,9 +67,6 @@ class Hazards:
     def meets(self, node: Node) -> bool:
         return not self.users.keys().isdisjoint(map(_storage_of, node.accesses))
 
-    def uses(self, segment: Segment, storage: Storage) -> bool:
-        return storage in self.users and segment in self.users[storage].segments
-
     def upcoming(self, storage: Storage) -> Iterator[Node]:
         """The nodes that wait to use a buffer, as declared."""
         for segment in self.users[storage].segments if storage in self.users else ():

@@ -34,7 +34,7 @@ class Operations:
             Fetch: self._fetch,
             Copy: self._copy,
             Fill: self._fill,
-            Free: self._free,
+            Free: lambda node, device: self._contents.drop(node.accesses[0].storage),
             Loan: self._loan,
         }
 
@@ -76,7 +76,7 @@ class Operations:
         """Have its kernel compiled, and find its workgroups if an earlier node gives those."""
         if (key := node.launch.key) not in device.compiled:
             if key not in device.compiling:
-                device.compiles += 1
+                device.cache_misses += 1
                 self._outside.compile(node, device.index)
             device.compiling.setdefault(key, []).append(node)
             node.segment.move("park")
@@ -194,9 +194,6 @@ class Operations:
             block = device.resident[access.storage]
             self._command(node, (PAINT, node.id, block, access.start, access.nbytes, node.pattern), device)
         return obstacle
-
-    def _free(self, node: Free, device: Device) -> None:
-        self._contents.drop(node.accesses[0].storage)
 
     def _loan(self, node: Loan, device: Device) -> Obstacle:
         storage, obstacle = node.accesses[0].storage, None

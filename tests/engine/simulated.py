@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from functools import partial
 
 import taskgraph as tg
 from taskgraph.backends.simulated import Agenda, SimulatedDevice
@@ -20,7 +21,11 @@ class WithData(Simulation):
         devices = [SimulatedDevice(each, agenda, kernel_time, kernels, limit) for each in profiles]
         super().__init__(devices, limit, spill)
 
-    def run_function(self, function, data):
+    def call(self, function, data):
+        self.agenda.at(self.now(), partial(self._call_now, function, data))
+
+    def _call_now(self, function, data):
+        function.started = self.now()
         if not isinstance(function.given, Host):
             call_transfer_function(self, function, data)
             return

@@ -163,3 +163,11 @@ def test_spans_follow_each_other_for_their_host_arrays(gpu):
         gate.set()
     down, up, step = (named(trace, name) for name in ("out", "in", "step"))
     assert (down.after, up.after, step.after) == ((), (down.id,), (down.id, up.id))
+
+
+def test_spans_without_work_of_their_own_name_their_buffers_device():
+    with tg.Scheduler([tg.devices()[0]] * 2) as gpu, gpu.trace() as trace:
+        x = gpu.buffer(64, "u4", device=1)
+        gpu.copy_in(x, lambda view: view.fill(1))
+        gpu.free(x)
+    assert [span.device for kind in ("host_copy", "free") for span in of_kind(trace, kind)] == [1, 1]

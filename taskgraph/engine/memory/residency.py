@@ -86,7 +86,7 @@ class Residency:
             for storage in list(absent):
                 block = self._pooled(device, storage.padded, type(node) is Send)
                 if block is None and (block := ledger.allocate("buffer", storage.padded)):
-                    device.allocations += 1
+                    device.memory_allocations += 1
                 if block is None:
                     if ledger.ceiling == ceiling:
                         return Delay.SHORT  # until the blocks in its way can be destroyed
@@ -162,9 +162,9 @@ class Residency:
             for_staging = max(device.tuning.ring - ledger.bytes["upload"] - ledger.bytes["download"], 0)
             is_few = len(alike) * size <= 2 * device.tuning.piece
             if is_few and (spare := ledger.allocate("buffer", size, optional=True, leaving=for_staging)):
-                device.allocations += 1
+                device.memory_allocations += 1
                 return spare
-        device.reuses += bool(alike)
+        device.buffer_reuse_count += bool(alike)
         return ledger.reuse("buffer", size, newest) if alike else None
 
     def _may_come_back(self, segment: Segment, device: Device) -> bool:
