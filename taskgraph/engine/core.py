@@ -27,7 +27,7 @@ from taskgraph.engine.tuning import Tuning
 from taskgraph.engine.turns import Turns
 from taskgraph.errors import Cancelled, UsageError
 from taskgraph.graph.buffers import Storage
-from taskgraph.graph.nodes import Fetch, Free, Join, Node, Run, Send, Signal, Step, WithArray
+from taskgraph.graph.nodes import Fetch, Free, Join, Loan, Node, Run, Send, Signal, Step, WithArray
 from taskgraph.host.forms import Region
 from taskgraph.plan.costs import Costs
 from taskgraph.units import UNLIMITED
@@ -203,6 +203,8 @@ class Engine:
                 node.failures = list(segment.scope.failures.items())
             self.flow.finish(segment.nodes)
         else:
+            if type(node) is Loan and not node.begins:  # not at its turn: the node ahead may wait for this
+                self.contents.lent.discard(node.accesses[0].storage)
             self._turns.offer(segment)
 
     def _count_step(self, segment: Segment, change: int) -> None:

@@ -13,7 +13,7 @@ from taskgraph.engine.memory.residency import Obstacle, Residency
 from taskgraph.engine.operations import Operations
 from taskgraph.engine.segments import Segment
 from taskgraph.graph.buffers import Storage
-from taskgraph.graph.nodes import Compute, Free, Loan, Node, Send
+from taskgraph.graph.nodes import Compute, Free, Node, Send
 
 _MOST_EXPRESS_NODES = 64
 
@@ -119,8 +119,6 @@ class Issuer:
             return obstacle
         if obstacle is None and contents.faults:
             mark(contents.faults, node.accesses, None)
-        if type(node) is Loan and not node.begins:
-            contents.lent.discard(node.accesses[0].storage)
         if obstacle is not None or type(node) is Send:
             if segment.staging is not None:
                 device.ledger.borrowed -= segment.staging.size

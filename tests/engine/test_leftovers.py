@@ -89,3 +89,17 @@ def test_a_program_that_fits_waits_for_the_staging_of_a_transfer_function(seed):
     gpu.wait_sync()
     assert (total.result(), gpu.copy_out(rest, np.sum).result()) == (A_MIB // 4, 3 * A_MIB // 4)
     assert simulation.stats().spilled_bytes == 0
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_loan_can_end_behind_an_earlier_node_that_waits_for_its_memory(seed):
+    simulation = Checked(seed, 2 * MiB)
+    gpu = simulation.scope
+    lent, gate = gpu.upload(np.ones(A_MIB, "u4")), gpu.event()
+    filled = gpu.fill(late := gpu.buffer(A_MIB, "u4"), 7, after=gate)
+    with gpu.lend(lent):
+        gate.set()
+        while simulation.step():
+            pass
+        assert not filled.done()
+    assert [gpu.copy_out(each).result()[-1] for each in (late, lent)] == [7, 1]
