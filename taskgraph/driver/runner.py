@@ -4,7 +4,6 @@ import sys
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from functools import partial
 from typing import Any, TypeVarTuple
 
@@ -147,13 +146,15 @@ class Runner(HostWork):
             return total(each, max(device.ledger.peak_of_all for device in self.engine.devices))
 
     def memory(self) -> Memory:
+        if self.stopped:
+            return Memory()
         with self.lock:
             contents = self.engine.contents
             tables: list[Any] = [*(scope.storages for scope in list(self.scopes)), contents.backups]
             tables += [device.resident for device in contents.devices]
             storages = {s: None for table in tables for s in list(table) if not s.owner.closed}
             live = [LiveBuffer.of(s, tuple(device.index for device in contents.holders(s))) for s in storages]
-        return Memory([] if self.stopped else sorted(live, key=lambda buffer: -buffer.nbytes))
+        return Memory(sorted(live, key=lambda buffer: -buffer.nbytes))
 
     def _hear(self, report: Report) -> None:
         batch = report.batch
@@ -165,7 +166,18 @@ class Runner(HostWork):
 
 
 def _stats_of(device: Device, backend: Backend) -> Stats:
-    counts = {each.name: getattr(device, each.name) for each in fields(Stats) if hasattr(device, each.name)}
-    counts.update(device_bytes=device.ledger.held, peak_device_bytes=device.ledger.peak)
-    hits = max(device.kernels_executed - device.cache_misses, 0)
-    return Stats(**counts, cache_hits=hits, device=str(backend.adapter), executor=backend.executor)
+    return Stats(
+        kernels_executed=device.kernels_executed,
+        cache_hits=max(device.kernels_executed - device.cache_misses, 0),
+        cache_misses=device.cache_misses,
+        total_execution_time=device.total_execution_time,
+        total_data_transferred=device.total_data_transferred,
+        memory_allocations=device.memory_allocations,
+        buffer_reuse_count=device.buffer_reuse_count,
+        submissions=device.submissions,
+        device_bytes=device.ledger.held,
+        peak_device_bytes=device.ledger.peak,
+        spilled_bytes=device.spilled_bytes,
+        device=str(backend.adapter),
+        executor=backend.executor,
+    )

@@ -38,7 +38,6 @@ class Device:
         self.cache_misses = self.kernels_executed = self.submissions = self.spilled_bytes = 0
         self.memory_allocations = self.buffer_reuse_count = self.total_data_transferred = 0
         self.total_execution_time = 0.0
-        """`Stats` takes each counter that has the name of one of its fields."""
 
     @property
     def is_busy(self) -> bool:
@@ -61,9 +60,8 @@ class Device:
         if urgent or self.awaited or len(line.posted) < 4 or line.seconds < self.tuning.window_seconds / 2:
             line.close(flush=True)
             self.awaited = False
-        for block in [each for each in self.disowned if self.ledger.is_unused(each)] if self.disowned else ():
-            self.disowned.remove(block)
-            self._outside.destroy(block)
+        if self.disowned:
+            self._let_go()
 
     def finish(self, express: bool, seconds: float, lost: bool) -> tuple[list[Part], list[Segment]]:
         """The oldest batch of a line has ended. Returns its nodes, and the segments that wait for it."""
@@ -88,3 +86,12 @@ class Device:
             reason = f"failed, because the device {state}: {str(self.lost).splitlines()[-1].strip()}"
             self._loss = Failure(kind, reason, node, self.lost)
         return self._loss.inherited_by(node)
+
+    def _let_go(self) -> None:
+        """Of the caller's own buffers, once no batch uses them."""
+        blocks, self.disowned = self.disowned, []
+        for block in blocks:
+            if self.ledger.is_unused(block):
+                self._outside.destroy(block)
+            else:
+                self.disowned.append(block)

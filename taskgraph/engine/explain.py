@@ -51,7 +51,9 @@ def _state(node: Node) -> str:
     if state is CALLING:
         return "is running on the host"
     if state is PARKED:
-        return "waits for " + "its kernel to be compiled, or for " * isinstance(node, Compute) + "its data"
+        if isinstance(node, Compute):
+            return "waits for its kernel to be compiled, or for its data"
+        return "waits for its data"
     if state is None or node.segment.issued:
         return "is queued for the device, or running there"
     return "waits for device memory, or for its turn" if state is READY else "waits for its turn"

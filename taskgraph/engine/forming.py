@@ -132,8 +132,10 @@ class Forming:
         return False
 
     def _follows_a_compile(self, segment: Segment, node: Node, meets_others: bool) -> bool:
-        if self._several or (type(node) is Compute and node.launch.key not in self._device.compiled):
-            return not self._several
+        if self._several:
+            return False
+        if type(node) is Compute and node.launch.key not in self._device.compiled:
+            return True
         has_edges = meets_others or any(earlier.segment not in (None, segment) for earlier in node.after)
         return has_edges and bool(self._device.compiling)
 

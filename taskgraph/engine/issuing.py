@@ -108,7 +108,8 @@ class Issuer:
         contents, segment = self.contents, node.segment
         for each in self.devices if segment.tracing else ():
             each.line.traced = each.line.batch.traced = True
-            each.line.spans.clear()  # so that a kernel that is timed by itself starts a batch
+        if segment.tracing == "per kernel":
+            device.line.spans.clear()  # so that a kernel starts a batch
         if segment.tracing and device.index:
             contents.outside.note("placed", node, device.index)
         obstacle: Obstacle = None if type(node) is Free else self._failure(node, device)

@@ -89,7 +89,8 @@ class Ledger:
             for size, alike in by_size.items():
                 if nbytes <= 0:
                     break
-                emptied += [size] * (not alike)
+                if not alike:
+                    emptied.append(size)
                 for block in alike:
                     if nbytes <= 0 or block.idle_since + idle_for > self.posted or not self.is_unused(block):
                         break

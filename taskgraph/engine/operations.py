@@ -34,7 +34,7 @@ class Operations:
             Fetch: self._fetch,
             Copy: self._copy,
             Fill: self._fill,
-            Free: lambda node, device: self._contents.drop(node.accesses[0].storage),
+            Free: self._free,
             Loan: self._loan,
         }
 
@@ -178,7 +178,9 @@ class Operations:
                 self._pad(node, device)
                 device.line.batch.transferred += source.nbytes
                 return None
-        if obstacle := self._bring(node, [source], origin) if origin.lost is None else origin.failure(node):
+        if origin.lost is not None:
+            return origin.failure(node)
+        if obstacle := self._bring(node, [source], origin):
             return obstacle
         nbytes = min(source.nbytes - segment.relayed, 2 * origin.tuning.piece)
         if (region := self._outside.host_memory(nbytes)) is None:
@@ -195,6 +197,9 @@ class Operations:
             self._command(node, (PAINT, node.id, block, access.start, access.nbytes, node.pattern), device)
         return obstacle
 
+    def _free(self, node: Free, device: Device) -> None:
+        self._contents.drop(node.accesses[0].storage)
+
     def _loan(self, node: Loan, device: Device) -> Obstacle:
         storage, obstacle = node.accesses[0].storage, None
         if node.begins and not (obstacle := self._bring(node, node.accesses, device)):
@@ -210,7 +215,7 @@ class Operations:
         for access in node.accesses:
             line.use(device.resident[access.storage], access.writes)
         line.batch.work.append(operation)
-        line.batch.copy_seconds += profile.dispatch_time + access.nbytes / profile.device_copy_rate
+        line.batch.copy_seconds += profile.dispatch_time + node.accesses[-1].nbytes / profile.device_copy_rate
         self._pad(node, device)
 
     def _pad(self, node: Node, device: Device) -> None:
