@@ -1,17 +1,21 @@
 """A save replaces the old file whole, or leaves it as it was."""
 
+import contextlib
 import errno
 import json
 import os
 import stat
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 import taskgraph as tg
 
 PROFILE = tg.Profile(name="new")
+NOBODY = 65534
 
 ON_A_FULL_DISK = """
 import resource, sys
@@ -64,14 +68,30 @@ def test_a_new_file_has_the_usual_permissions_and_an_old_one_keeps_its_own(tmp_p
     assert stat.S_IMODE(path.stat().st_mode) == 0o646 and set(tmp_path.iterdir()) == {usual, path}
 
 
-def test_a_read_only_file_is_not_replaced(tmp_path):
-    (path := tmp_path / "a").write_text("old")
-    path.chmod(0o444)
-    if os.access(path, os.W_OK):
-        pytest.skip("this user may write any file")
-    with pytest.raises(PermissionError):
-        PROFILE.save(path)
-    assert path.read_text() == "old"
+def test_a_read_only_file_is_not_replaced():
+    with tempfile.TemporaryDirectory() as folder:  # only their owner can reach pytest's folders
+        Path(folder).chmod(0o777)
+        writable, read_only = Path(folder, "writable"), Path(folder, "read only")
+        for path, mode in ((writable, 0o666), (read_only, 0o444)):
+            path.write_text("old")
+            path.chmod(mode)
+        with as_an_ordinary_user():
+            PROFILE.save(writable)
+            with pytest.raises(PermissionError):
+                PROFILE.save(read_only)
+        assert tg.Profile.load(writable) == PROFILE
+        assert read_only.read_text() == "old"
+
+
+@contextlib.contextmanager
+def as_an_ordinary_user():
+    """Root may write any file."""
+    user = os.geteuid()
+    os.seteuid(user or NOBODY)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
 
 
 @pytest.mark.parametrize("dangling", [False, True])

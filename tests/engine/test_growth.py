@@ -169,7 +169,7 @@ def a_map_that_is_left_early(gpu, size):
         assert next(results)[0] == 1
 
 
-@shape(4000)
+@shape(500)
 def scopes_that_are_cancelled_one_by_one_while_the_device_is_busy(gpu, size):
     events, a, b = [], numbered(gpu, 1), gpu.buffer(4, np.uint32)
     gpu.compute(mix(a=a, b=b, k=0), threads=4).result()

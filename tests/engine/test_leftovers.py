@@ -7,6 +7,7 @@ import pytest
 
 import taskgraph as tg
 from taskgraph.units import RESERVE, MiB
+from tests.api.support import explode
 from tests.engine.programs import STAND_INS, mix
 from tests.engine.simulated import Checked, WithData
 
@@ -22,10 +23,6 @@ def keep_busy(gpu):
     for _ in range(6):
         gpu.compute(mix(a=a, b=b, k=1), threads=4)
     return a, b
-
-
-def explode():
-    raise RuntimeError("boom")
 
 
 @pytest.mark.parametrize("copy", [False, True])
