@@ -81,7 +81,7 @@ def _parse(text: str, filename: str) -> Module:
             f"{MAX_SOURCE_CHARACTERS:,}; pass large tables in a buffer"
         )
     try:
-        return parse(Source(text.removeprefix(_BYTE_ORDER_MARK), filename))
+        return parse(Source.of(text.removeprefix(_BYTE_ORDER_MARK), filename))
     except RecursionError:  # the caller had already used most of the stack
         raise ShaderError(f"{filename}: brackets nest too deeply for Python's recursion limit") from None
 

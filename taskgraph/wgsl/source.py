@@ -1,8 +1,9 @@
-"""Shader text and its name: turns an offset into an error with file, line, column and caret."""
+"""Shader text that remembers where each part was written, so that errors point at the user's own line."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from taskgraph.errors import ShaderError
@@ -22,20 +23,71 @@ class Edit(NamedTuple):
     replacement: str
 
 
-@dataclass(frozen=True)
-class Source:
+class File(NamedTuple):
+    """Text as the user wrote it."""
+
+    name: str
     text: str
-    filename: str
+
+    def place(self, offset: int) -> str:
+        *earlier_lines, before = _LINE_BREAK.split(self.text[:offset])
+        return f"{self.name}:{len(earlier_lines) + 1}:{len(before) + 1}"
+
+    def excerpt(self, offset: int) -> str:
+        """The line, and a caret under it."""
+        before = _LINE_BREAK.split(self.text[max(offset - _SHOWN_AROUND_CARET, 0) : offset])[-1]
+        after = _LINE_BREAK.split(self.text[offset : offset + _SHOWN_AROUND_CARET])[0]
+        indent = re.sub(r"[^\t]", " ", before)
+        return f"    {sendable(before + after)}\n    {indent}^"
+
+    def error(self, offset: int, message: str) -> ShaderError:
+        return ShaderError(f"{self.place(offset)}: {message}\n{self.excerpt(offset)}")
+
+
+class Piece(NamedTuple):
+    """Some text, and where it comes from."""
+
+    text: str
+    file: File
+    offset: int
+    copied: bool = True
+    """If not, it was made for what stands at `offset`, as a macro's expansion is."""
+
+
+class Source:
+    def __init__(self, pieces: Iterable[Piece], filename: str) -> None:
+        """There must be at least one piece, though it may be empty."""
+        self.pieces, self.filename = list(pieces), filename
+        self.text = "".join(piece.text for piece in self.pieces)
+        self._starts = [*accumulate((len(piece.text) for piece in self.pieces[:-1]), initial=0)]
+
+    @classmethod
+    def of(cls, text: str, filename: str) -> "Source":
+        return cls([Piece(text, File(filename, text), 0)], filename)
+
+    def locate(self, offset: int) -> tuple[File, int]:
+        index = bisect_right(self._starts, offset) - 1
+        _, file, start, copied = self.pieces[index]
+        return file, start + (offset - self._starts[index] if copied else 0)
 
     def error(self, offset: int, message: str) -> ShaderError:
         """An error that points at the character at `offset`."""
-        *earlier_lines, before = _LINE_BREAK.split(self.text[:offset])
-        after = _LINE_BREAK.split(self.text[offset : offset + _SHOWN_AROUND_CARET])[0]
-        place = f"{self.filename}:{len(earlier_lines) + 1}:{len(before) + 1}"
-        before = before[-_SHOWN_AROUND_CARET:]
-        line = _UNSENDABLE.sub(" ", before + after)
-        indent = re.sub(r"[^\t]", " ", before)
-        return ShaderError(f"{place}: {message}\n    {line}\n    {indent}^")
+        file, offset = self.locate(offset)
+        return file.error(offset, message)
+
+    def between(self, start: int, end: int) -> list[Piece]:
+        pieces = []
+        index = bisect_right(self._starts, start) - 1
+        while start < end:
+            text, file, offset, copied = self.pieces[index]
+            skipped = start - self._starts[index]
+            text = text[skipped : skipped + end - start]
+            pieces.append(Piece(text, file, offset + skipped * copied, copied))
+            start, index = start + len(text), index + 1
+        return pieces
+
+    def made_for(self, offset: int, text: str) -> Piece:
+        return Piece(text, *self.locate(offset), copied=False)
 
     def blank(self, start: int, end: int) -> Edit:
         """An edit that turns a span to spaces, so that nothing else moves."""
@@ -48,7 +100,11 @@ class Source:
         for start, end, replacement in sorted(edits):
             pieces += [self.text[position:start], replacement]
             position = end
-        return _UNSENDABLE.sub(" ", "".join(pieces) + self.text[position:])
+        return sendable("".join(pieces) + self.text[position:])
+
+
+def sendable(text: str) -> str:
+    return _UNSENDABLE.sub(" ", text)
 
 
 def shorten(text: str, width: int = 60) -> str:
