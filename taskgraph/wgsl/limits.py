@@ -10,3 +10,9 @@ MAX_TYPE_DEPTH = 50
 
 # The largest item size of a NumPy dtype.
 MAX_TYPE_BYTES = 2**31 - 1
+
+# How many times #include and #import may run, in all files together.
+MAX_INCLUDES = 10_000
+
+# The tokens that macros may take as arguments and give as results, in all. It ends a runaway in a second.
+MAX_MACRO_TOKENS = 250_000
