@@ -3,13 +3,18 @@
 wgpu reports a broken limit for a whole batch, late, or not at all.
 """
 
+import operator
+from dataclasses import replace
+
 from taskgraph.backends.adapter import Adapter
 from taskgraph.errors import ShaderError, UsageError
 from taskgraph.graph.buffers import Access, Storage
+from taskgraph.graph.grids import MOST_ALONG_AN_AXIS, MOST_FOLDED, fold
 from taskgraph.graph.launches import Shader
 from taskgraph.graph.nodes import Compute
 from taskgraph.units import KiB, format_bytes
 from taskgraph.wgsl import Binding
+from taskgraph.wgsl.features import WIDE_ATOMICS, WIDE_MIN_MAX
 
 PARAMETER_BYTES = 64 * KiB
 """Room for the uniform values of one dispatch."""
@@ -20,6 +25,7 @@ class Limits:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         limits = self._limits = adapter.limits
+        self._features = adapter.features | ({WIDE_MIN_MAX} if WIDE_ATOMICS in adapter.features else set())
         self._most_workgroups = limits["max-compute-workgroups-per-dimension"]
         self._alignment = {s: limits[f"min-{s}-buffer-offset-alignment"] for s in ("storage", "uniform")}
         self._alignment["uniform"] = max(self._alignment.values())  # some are bound as storage; see Binding
@@ -36,13 +42,13 @@ class Limits:
             )
 
     def check_kernel(self, kernel: Shader) -> None:
-        if missing := sorted(kernel.interface.features - self._adapter.features):
+        if missing := sorted(kernel.interface.features - self._features):
             raise ShaderError(
                 f"kernel {kernel.name!r} needs the feature {', '.join(missing)}, which {self._adapter} lacks"
             )
         x, y, z = kernel.interface.workgroup_size
-        spaces = [binding.space for binding in kernel.used]
-        slots = [binding for binding in kernel.used if binding.space != "immediate"]
+        spaces = [binding.space for binding in kernel.bound]
+        slots = [binding for binding in kernel.bound if binding.space != "immediate"]
         storage = sum(binding.buffer_type != "uniform" for binding in slots)
         needs = {
             "max-compute-workgroup-size-x": (x, "a workgroup {} wide"),
@@ -75,11 +81,14 @@ class Limits:
         launch, name = node.launch, node.launch.shader.name
         if not node.workgroups:
             return
+        if max(node.grid) > MOST_ALONG_AN_AXIS:
+            _check_large_grid(node)
+            fold(node := replace(node))
+            self.check_kernel((launch := node.launch).shader)
         if max(node.grid) > self._most_workgroups:
             raise UsageError(
-                f"kernel {name!r} would need {node.grid} workgroups, but the limit is "
-                f"{self._most_workgroups} along each axis (max-compute-workgroups-per-dimension): "
-                "use a larger @workgroup_size, a second axis, or several views of the buffer"
+                f"kernel {name!r} would need {node.grid} workgroups, but this device was opened with a "
+                f"max-compute-workgroups-per-dimension of {self._most_workgroups}"
             )
         for binding, access in zip(launch.buffers, node.accesses, strict=True):
             self._check_binding(launch.shader, binding, access)
@@ -115,6 +124,15 @@ class Limits:
         else:
             return
         raise UsageError(f"binding {binding.name!r} of kernel {kernel.name!r} {problem}")
+
+
+def _check_large_grid(node: Compute) -> None:
+    sizes = node.launch.shader.interface.workgroup_size
+    if node.workgroups > MOST_FOLDED or max(map(operator.mul, node.grid, sizes)) > 2**32:
+        raise UsageError(
+            f"kernel {node.launch.shader.name!r} would need {node.grid} workgroups, but the limit is "
+            f"{MOST_FOLDED:,} workgroups in all, and 2**32 threads along each axis: use several dispatches"
+        )
 
 
 def _largest(kernel: Shader, space: str) -> int:

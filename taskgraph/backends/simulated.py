@@ -233,6 +233,7 @@ class SimulatedDevice:
 
     def _run(self, dispatch: Operation) -> None:
         _, _, launch, spans, _, values = dispatch
+        spans = spans[: len(launch.buffers)]  # a stand-in reports nothing
         memories = [self._memory[bounds(span)[0]] for span in spans]
         if self._kernels is not None:
             given = {binding.name: value for binding, value in zip(launch.values, values, strict=True)}
@@ -245,6 +246,7 @@ class SimulatedDevice:
     def _duration(self, job: _Job) -> float:
         profile, total = self.profile, 0.0
         nodes: dict[int, Any] = {node.id: node for _, _, part in job.batch.parts for node in part}
+        nodes.update((node.id, node) for node in job.batch.checked)
         beside = {"upload": 0.0, "download": 0.0}  # the two directions of the bus work at once
         for code, tag, *rest in job.operations:
             if code == KERNEL:

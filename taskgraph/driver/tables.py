@@ -18,6 +18,7 @@ from taskgraph.graph.buffers import Storage
 from taskgraph.graph.nodes import Compute, Grid, Node, Step
 from taskgraph.host.arrays import Array
 from taskgraph.host.forms import Region
+from taskgraph.wgsl.mends import index_error
 
 
 class HostWork(Protocol):
@@ -73,6 +74,9 @@ class Tables:
         except UsageError as error:
             return error
         return x, y, z
+
+    def index_error(self, node: Compute, report: Region) -> Exception | None:
+        return index_error(node.launch.shader.interface, self.host.give_away(report).tobytes())
 
     def lend(self, node: Node, block: Block) -> None:
         self.payloads[node].value = self._backends[block.device].buffer(block)

@@ -70,6 +70,8 @@ class Batch:
     finished: bool = False
     lost: bool = False
     parts: list[Part] = field(default_factory=list)
+    checked: tuple[Node, ...] = ()
+    """Kernels that run in it, and finish only once their reports have been read."""
     staging: list[Block] = field(default_factory=list)
     fills: list[HostCopy] = field(default_factory=list)
     checks: list[tuple[int, Region]] = field(default_factory=list)

@@ -30,6 +30,8 @@ class Device:
         self.resident: dict[Storage, Block] = {}
         self.disowned: list[Block] = []
         """Adopted buffers that have been freed, and that batches may still use."""
+        self.report: Block | None = None
+        """Where checked kernels tell of an index out of range. It lies in the reserve, not in the ledger."""
         self.compiled: set[str] = set()
         self.compiling: dict[str, list[Node]] = {}
         self._was_full = None in self.staging.reserve.values()

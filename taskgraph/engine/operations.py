@@ -15,9 +15,11 @@ from taskgraph.engine.placing import Placing
 from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Segment
 from taskgraph.engine.staging import LONG_TRANSFER
+from taskgraph.graph.grids import MOST_ALONG_AN_AXIS, fold
 from taskgraph.graph.nodes import Compute, Copy, Fetch, Fill, Free, Loan, Node, Send
 from taskgraph.host.forms import Region
 from taskgraph.plan.costs import Costs
+from taskgraph.wgsl.mends import REPORT_BYTES
 
 _HIDES_A_COPY = 1e-4  # seconds; a shorter kernel is not worth a pass of its own
 _MOST_OPERATIONS = 1024
@@ -44,10 +46,14 @@ class Operations:
         self._outside.call(node, data)
         return Delay.PARKED
 
-    def _compute(self, node: Compute, device: Device) -> Obstacle:
+    def _compute(self, node: Compute, device: Device, report: tuple[Block, ...] = ()) -> Obstacle:
         line, key = device.line, node.launch.key
-        if (node.indirect or key not in device.compiled) and (obstacle := self._prepare(node, device)):
-            return obstacle
+        if node.indirect or node.workgroups > MOST_ALONG_AN_AXIS or key not in device.compiled:
+            if obstacle := self._prepare(node, device):
+                return obstacle
+            key = node.launch.key
+        if node.launch.checked and node.workgroups and not report:
+            return self._compute_checked(node, device)
         if line.batch.kernels >= line.most_kernels:
             line.close()
         if not (count := node.workgroups):
@@ -64,7 +70,7 @@ class Operations:
         if seconds >= _HIDES_A_COPY:
             batch.long_kernels.append(len(batch.work))
             batch.long_seconds += seconds
-        batch.work.append((KERNEL, node.id, node.launch, spans, node.grid, node.values))
+        batch.work.append((KERNEL, node.id, node.launch, spans + report, node.grid, node.values))
         batch.workgroups[key] += count
         batch.kernels += 1
         batch.kernel_seconds = seconds = batch.kernel_seconds + seconds
@@ -73,18 +79,42 @@ class Operations:
         return None
 
     def _prepare(self, node: Compute, device: Device) -> Obstacle:
-        """Have its kernel compiled, and find its workgroups if an earlier node gives those."""
-        if (key := node.launch.key) not in device.compiled:
-            if key not in device.compiling:
-                device.cache_misses += 1
-                self._outside.compile(node, device.index)
-            device.compiling.setdefault(key, []).append(node)
-            node.segment.move("park")
-            return Delay.PARKED
-        if isinstance(grid := self._outside.grid(node, device.index), Exception):
-            return Failure.of(node, grid)
-        node.grid, node.workgroups, node.indirect = grid, math.prod(grid), False
-        return None
+        """Find its workgroups if an earlier node gives those, and have the kernel for them compiled."""
+        if node.indirect:
+            if isinstance(grid := self._outside.grid(node, device.index), Exception):
+                return Failure.of(node, grid)
+            node.grid, node.workgroups, node.indirect = grid, math.prod(grid), False
+        fold(node)
+        if (key := node.launch.key) in device.compiled:
+            return None
+        if key not in device.compiling:
+            device.cache_misses += 1
+            self._outside.compile(node, device.index)
+        device.compiling.setdefault(key, []).append(node)
+        node.segment.move("park")
+        return Delay.PARKED
+
+    def _compute_checked(self, node: Compute, device: Device) -> Obstacle:
+        """It counts as issued only once its report is back, so nothing runs on what it got wrong."""
+        segment, line = node.segment, device.line
+        if (region := segment.region) is not None:
+            segment.region = None
+            error = self._outside.index_error(node, region)
+            return error and Failure.of(node, error)
+        if device.report is None:
+            if refusal := self._outside.allocate(block := Block(device.index, "buffer", REPORT_BYTES)):
+                return Failure.of(node, refusal)
+            device.report = block
+        if (region := self._outside.host_memory(REPORT_BYTES)) is None:
+            return host_is_full(node, REPORT_BYTES)
+        line.write(device.report, (PAINT, node.id, device.report, 0, REPORT_BYTES, b"\0"))
+        if obstacle := self._compute(node, device, (device.report,)):
+            return obstacle
+        line.use(device.report, True)
+        line.batch.checked += (node,)
+        line.download(node.id, region, device.report, 0, REPORT_BYTES)
+        segment.region = region
+        return park(segment, line.batch, device)
 
     def _send(self, node: Send, device: Device) -> Obstacle:
         (access,), region, segment = node.accesses, node.region, node.segment

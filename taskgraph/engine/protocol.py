@@ -49,6 +49,9 @@ class Outside(Protocol):
     def grid(self, node: Compute, device: int) -> Grid | Exception:
         """The workgroups of an indirect dispatch, or why the device cannot run them."""
 
+    def index_error(self, node: Compute, report: Region) -> Exception | None:
+        """What a checked kernel has reported, if anything."""
+
     def lend(self, node: Node, block: Block) -> None: ...
 
     def settled(self, nodes: list[Node], released: bool) -> None:

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NoReturn
@@ -12,8 +12,10 @@ from typing import Any, NoReturn
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import NEVER, Access, Buffer, Input
 from taskgraph.graph.launches import Launch, Shader, Values
-from taskgraph.wgsl import Binding, packer_of, read_interface
+from taskgraph.wgsl import Binding, Interface, interface_of, packer_of, read_interface
+from taskgraph.wgsl.source import Source
 
+Folder = str | os.PathLike[str]
 _REMEMBERED_CHECKS = 1024
 _storage = operator.attrgetter("storage")
 
@@ -21,9 +23,12 @@ _storage = operator.attrgetter("storage")
 class Kernel:
     """A WGSL compute shader. Call it with its bindings, by their WGSL names, and pass that to `compute`.
 
-    `source` is WGSL text or a `Path`. `constants` sets the shader's `override`s. wgpu's loop counter
-    can make a tight loop ten times slower, so it is left out, and an endless loop is then undefined
-    behaviour; `bounded_loops=True` puts it back. Bounds checks are always on.
+    `source` is WGSL text or a `Path`. `constants` sets the shader's `override`s, and `defines` its macros.
+    `include` names the folders to search for `#include` and `#import`.
+
+    wgpu's loop counter can make a tight loop ten times slower, so it is left out, and an endless loop is
+    then undefined behaviour; `bounded_loops=True` puts it back. An index out of range never leaves its
+    binding. With `checked=True` it also fails the node.
     """
 
     def __init__(
@@ -34,27 +39,30 @@ class Kernel:
         constants: Mapping[str, float] | None = None,
         name: str | None = None,
         bounded_loops: bool = False,
+        defines: Mapping[str, object] | None = None,
+        include: Folder | Iterable[Folder] = (),
+        checked: bool = False,
     ) -> None:
-        text, filename = _read(source)
-        self._build(text, filename, entry_point, constants, name, bounded_loops)
+        text, filename, folder = _read(source)
+        interface = read_interface(
+            text,
+            entry_point=entry_point,
+            constants=constants,
+            filename=filename,
+            folder=folder,
+            defines=defines,
+            include=include,
+        )
+        self._build(interface, name, bool(bounded_loops), bool(checked))
 
-    def _build(
-        self,
-        source: str,
-        filename: str,
-        entry_point: str | None,
-        constants: Mapping[str, float] | None,
-        name: str | None,
-        bounded_loops: bool,
-    ) -> None:
-        interface = read_interface(source, entry_point=entry_point, constants=constants, filename=filename)
-        self._recipe = (source, filename, entry_point, dict(constants or {}), name, bounded_loops)
+    def _build(self, interface: Interface, name: str | None, bounded_loops: bool, checked: bool) -> None:
         self._interface = interface
         self._name = interface.entry_point if name is None else str(name)
         self._used = tuple(binding for binding in interface.bindings.values() if binding.used)
-        identity = (interface.code, interface.entry_point, sorted(interface.constants.items()), bounded_loops)
+        constants = sorted(interface.constants.items())
+        identity = (interface.source.text, interface.entry_point, constants, bounded_loops, checked)
         key = hashlib.sha256(ascii(identity).encode()).hexdigest()
-        self._shader = Shader(key, self._name, filename, interface, self._used, bounded_loops)
+        self._shader = Shader(key, self._name, interface, self._used, bounded_loops, checked)
         self._slots: list[tuple[str, Binding, set[object], Callable[[Any], bytes] | None]] = [
             (b.name, b, set(), None if b.space == "storage" else packer_of(b)) for b in self._used
         ]
@@ -156,42 +164,57 @@ class Kernel:
         accepted.add(buffer._form)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": 1, "recipe": self._recipe}
+        """Plain data, with all that was included."""
+        shader, interface = self._shader, self._shader.interface
+        return {
+            "version": 2,
+            "source": interface.source.stored(),
+            "entry_point": interface.entry_point,
+            "constants": interface.constants,
+            "options": (shader.name, shader.bounded_loops, shader.checked),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != 1:
+        if state["version"] == 1:
+            text, filename, entry_point, constants, name, bounded_loops = state["recipe"]
+            interface = read_interface(text, entry_point=entry_point, constants=constants, filename=filename)
+            self._build(interface, name, bounded_loops, checked=False)
+        elif state["version"] == 2:
+            source = Source.restored(*state["source"])
+            self._build(interface_of(source, state["entry_point"], state["constants"]), *state["options"])
+        else:
             raise UsageError("this kernel was pickled by a newer taskgraph: upgrade to load it")
-        self._build(*state["recipe"])
 
     def __repr__(self) -> str:
         bindings = ", ".join(f"{binding.name}: {binding.type}" for binding in self._used)
         return f"<Kernel {self._name}({bindings})>"
 
 
-def _read(source: object) -> tuple[str, str]:
+def _read(source: object) -> tuple[str, str, Path | None]:
+    """Its text, its name and its folder."""
     if isinstance(source, os.PathLike):
         try:
-            return Path(source).read_text(encoding="utf-8"), os.fspath(source)
+            return Path(source).read_text(encoding="utf-8"), os.fspath(source), Path(source).parent
         except (OSError, UnicodeError) as error:
             raise UsageError(f"cannot read {source} as UTF-8 text: {error}") from error
     if not isinstance(source, str):
         raise UsageError(f"a kernel's source is WGSL text or a Path, not {type(source).__name__}")
     if source.endswith(".wgsl") and "\n" not in source:
         raise UsageError(f"a str is read as WGSL text: to read a file, pass Path({source!r})")
-    return source, "<wgsl>"
+    return source, "<wgsl>", None
 
 
 def launch_of(kernel: Kernel, uniforms: tuple[str, ...]) -> Launch:
     """The way to run a kernel in which these uniforms take a buffer, and the others a value."""
     if uniforms not in kernel._launches:
-        kernel._launches[uniforms] = Launch(kernel._shader, uniforms, kernel._recipe)
+        kernel._launches[uniforms] = Launch(kernel._shader, uniforms)
     return kernel._launches[uniforms]
 
 
 def kernel_of(launch: Launch) -> Kernel:
     """A stand-in for the kernel that it came from, which pickles as that does."""
     kernel = Kernel.__new__(Kernel)
-    kernel._recipe = launch.recipe
+    kernel._shader = launch.shader
     return kernel
 
 

@@ -1,8 +1,7 @@
 """A kernel as plain data, for the engine and the backends."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Access, Input
@@ -17,26 +16,39 @@ class Shader:
     key: str
     """Equal for kernels that can share a pipeline."""
     name: str
-    filename: str
     interface: Interface
     used: tuple[Binding, ...]
     bounded_loops: bool
+    checked: bool
+    folded: bool = False
+
+    @property
+    def bound(self) -> tuple[Binding, ...]:
+        """Those that it uses, and the library's own."""
+        return self.used + (self.interface.report,) * self.checked + (self.interface.grid,) * self.folded
 
 
 class Launch:
     """A shader, and which of its bindings take a buffer and which a value."""
 
-    __slots__ = ("buffers", "grids", "key", "recipe", "shader", "values")
+    __slots__ = ("_folded", "buffers", "checked", "grids", "key", "shader", "values")
 
-    def __init__(self, shader: Shader, uniforms: tuple[str, ...], recipe: Any) -> None:
-        self.shader, self.key = shader, shader.key
+    def __init__(self, shader: Shader, uniforms: tuple[str, ...]) -> None:
+        self.shader, self.key, self.checked = shader, shader.key, shader.checked
         self.grids: dict[int, tuple[tuple[int, int, int], int, int]] = {}
         """By a number of threads: the grid, its workgroups and its widest axis. A loop's nodes share them."""
-        self.recipe = recipe
-        """What the kernel is pickled as."""
         self.buffers = [b for b in shader.used if b.space == "storage" or b.name in uniforms]
         """In the order of a node's accesses."""
         self.values = [binding for binding in shader.used if binding not in self.buffers]
+        self.values += [shader.interface.grid] * shader.folded
+        self._folded: Launch | None = None
+
+    def folded(self) -> "Launch":
+        """The same, for a grid that is too large to be dispatched in its own shape."""
+        if self._folded is None:
+            shader = replace(self.shader, key=f"{self.key} folded", folded=True)
+            self._folded = Launch(shader, tuple(binding.name for binding in self.buffers))
+        return self._folded
 
     def check_aliases(self, accesses: Sequence[Access]) -> None:
         """wgpu lets a dispatch write a buffer through one binding only if no other reads it."""

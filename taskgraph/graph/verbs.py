@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Access, Buffer, Input, Output, Owner, Storage
+from taskgraph.graph.grids import MOST_ALONG_AN_AXIS
 from taskgraph.graph.kernels import Call, Kernel
 from taskgraph.graph.launches import Launch
 from taskgraph.graph.nodes import (
@@ -32,7 +33,6 @@ from taskgraph.graph.nodes import (
 from taskgraph.graph.origin import caller, place
 from taskgraph.host.arrays import as_array, as_source, as_target, fill_pattern, layout
 
-_ANY_GRID = 65535  # workgroups along an axis that every device allows
 _MOST_KNOWN_GRIDS = 256
 Counts = int | Sequence[int]
 
@@ -174,7 +174,7 @@ class Verbs(ABC, Generic[E]):
                 x, y, z = grid = -(-x // width), -(-y // height), -(-z // depth)
             count, widest = x * y * z, max(grid)
         node = Compute(name, caller(), accesses, launch, call._values, grid, count)
-        if call._need > self._small_need or widest > _ANY_GRID or launch not in self._known_launches:
+        if call._need > self._small_need or widest > MOST_ALONG_AN_AXIS or launch not in self._known_launches:
             self._check_node(node)
         return self._declare(node, earlier)
 

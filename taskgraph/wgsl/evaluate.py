@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeAlias
 import taskgraph.wgsl.operations as operations
 import taskgraph.wgsl.predeclared as predeclared
 import taskgraph.wgsl.values as values
-from taskgraph.wgsl.inference import guess_type
-from taskgraph.wgsl.layout import BOOL, Array, DeclaredMember, Struct, Type
-from taskgraph.wgsl.source import Edit, shorten
+from taskgraph.wgsl.inference import result_type
+from taskgraph.wgsl.layout import BOOL, Array, DeclaredMember, Pointer, Struct, Type
+from taskgraph.wgsl.source import shorten
 from taskgraph.wgsl.syntax import Declaration, Expression, Module, Step
 from taskgraph.wgsl.values import NoValue, Value
 
@@ -47,14 +47,12 @@ class Evaluator:
     def __init__(self, module: Module, overrides: Mapping[Declaration, Value]) -> None:
         self._module = module
         self._meanings: dict[Declaration, Meaning] = dict(overrides)
-        self.alignment_edits: list[Edit] = []
-        """Each spells out an alignment that naga would miss, so that the device follows WGSL's layout."""
+        self.inherited_alignments: dict[Declaration, int] = {}
+        """The members whose alignment comes from an @align within their type."""
 
     def integer(self, expression: Expression, what: str, minimum: int) -> int:
         """The value of an attribute's argument. Raises ShaderError if it has none in range."""
-        for step in expression:
-            if declaration := self._module.resolve(step):
-                self._settle(declaration)
+        self._settle_all(expression)
         try:
             return self._integer(expression, minimum)
         except _Blocked as blocked:
@@ -69,10 +67,24 @@ class Evaluator:
         offset, reason, _ = _as_unknown(meaning)
         raise self._module.source.error(offset, f"cannot work out the type of '{declaration.name}': {reason}")
 
-    def guessed_size(self, variable: Declaration) -> int:
-        """The bytes of a variable, taken to be one word if its type is not known."""
-        type = _type_behind(self._settle(variable))
-        return type.size if type else 4
+    def known_type(self, declaration: Declaration) -> Type | None:
+        """For a function, the type that it returns."""
+        return _type_behind(self._settle(declaration))
+
+    def named_type(self, expression: Expression) -> Type | None:
+        """The type that an expression such as `array<f32, N>` names. For `bitcast<T>`, it is T."""
+        self._settle_all(expression)
+        return _type_behind(self._run(expression))
+
+    def value(self, expression: Expression) -> Value | None:
+        self._settle_all(expression)
+        meaning = self._run(expression)
+        return meaning if isinstance(meaning, Value) else None
+
+    def _settle_all(self, expression: Expression) -> None:
+        for step in expression:
+            if declaration := self._module.resolve(step):
+                self._settle(declaration)
 
     def _settle(self, wanted: Declaration) -> Meaning:
         pending = [(wanted, False)]
@@ -135,7 +147,7 @@ class Evaluator:
             if alignment.bit_count() != 1:
                 raise _Blocked(Unknown(argument[-1].offset, f"@align({alignment}) is not a power of two"))
         if "align" not in member.attributes and alignment > type.natural_alignment:
-            self.alignment_edits.append(Edit(member.offset, member.offset, f"@align({alignment}) "))
+            self.inherited_alignments[member] = alignment
         return DeclaredMember(member.name, type, size, alignment)
 
     def _type(self, expression: Expression) -> Type:
@@ -164,7 +176,7 @@ class Evaluator:
                 result = self._step(step, operands)
             except (NoValue, _Blocked) as error:
                 cause = error.cause if isinstance(error, _Blocked) else Unknown(step.offset, str(error))
-                result = cause._replace(type=guess_type(step, [_type_behind(each) for each in operands]))
+                result = cause._replace(type=result_type(step, [_type_behind(each) for each in operands]))
             stack[first:] = [result]
         return stack[0]
 
@@ -201,8 +213,11 @@ class Evaluator:
             return predeclared.TYPES.get(step.text) or Builtin(step.text, step.offset)
         if step.text == "bitcast" and isinstance(template[0], Type):
             return Builtin(step.text, step.offset, template[0])
+        match step.text, template:
+            case "ptr", [Builtin(space), Type() as target, *_]:
+                return Pointer(target, space)
         for argument in template:
-            if isinstance(argument, Unknown | Builtin) and step.text != "ptr":
+            if isinstance(argument, Unknown | Builtin):
                 raise _Blocked(_as_unknown(argument))
         return predeclared.instantiate(step.text, template)
 

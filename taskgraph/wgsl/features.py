@@ -5,9 +5,15 @@ wgpu validates the whole module, so code that the entry point never reaches coun
 
 from collections.abc import Iterator
 
-from taskgraph.wgsl.layout import F16, F64, I64, U64
+from taskgraph.wgsl.evaluate import Evaluator
+from taskgraph.wgsl.layout import F16, F64, I64, U64, Atomic, Pointer
 from taskgraph.wgsl.syntax import Module, Step
+from taskgraph.wgsl.terms import Terms
 from taskgraph.wgsl.values import literal_type
+
+WIDE_ATOMICS = "shader-int64-atomic-all-ops"
+WIDE_MIN_MAX = "shader-int64-atomic-min-max"
+"""A part of `WIDE_ATOMICS`, and all that some devices have."""
 
 _FOR_ENABLE = {
     "f16": "shader-f16",
@@ -27,14 +33,14 @@ _FOR_SCALAR = {
 }
 _FOR_ATOMIC = {
     "f32": "shader-float32-atomic",
-    "i64": "shader-int64-atomic-all-ops",
-    "u64": "shader-int64-atomic-all-ops",
+    "i64": WIDE_MIN_MAX,
+    "u64": WIDE_MIN_MAX,
 }
 _FOR_ATTRIBUTE = {"coherent": "memory-decoration-coherent", "volatile": "memory-decoration-volatile"}
 _SUBGROUP_VALUES = {"num_subgroups", "subgroup_id", "subgroup_invocation_id", "subgroup_size"}
 
 
-def needed_features(module: Module) -> frozenset[str]:
+def needed_features(module: Module, evaluator: Evaluator) -> frozenset[str]:
     features = {_FOR_ENABLE.get(name) for name in module.enables}
     if module.builtin_values & _SUBGROUP_VALUES:
         features.add("subgroup")
@@ -44,7 +50,24 @@ def needed_features(module: Module) -> frozenset[str]:
             features.add("immediates")
         features.update(_FOR_ATTRIBUTE.get(name) for name in declaration.attributes)
         features.update(_for_steps(module, declaration.steps, aliases))
+    functions = (each for each in module.declarations.values() if each.kind == "fn")
+    if WIDE_MIN_MAX in features and any(
+        _passes_min_max(Terms(module, evaluator, each)) for each in functions
+    ):
+        features = features - {WIDE_MIN_MAX} | {WIDE_ATOMICS}
     return frozenset(filter(None, features))
+
+
+def _passes_min_max(terms: Terms) -> bool:
+    """Whether it changes a 64-bit atomic other than by a minimum or a maximum whose result is unused."""
+    unused = {each.operands[0] for each in terms.function.statements if each.kind == "call"}
+    for step, term in terms.by_step.items():
+        pointer = term.operands[1].type if term.builtin and len(term.operands) > 1 else None
+        if isinstance(pointer, Pointer) and isinstance(pointer.target, Atomic) and pointer.target.size == 8:
+            is_min_max = step.text in ("atomicMin", "atomicMax") and step in unused
+            if not (is_min_max or step.text in ("atomicLoad", "atomicStore")):
+                return True
+    return False
 
 
 class _Aliases:

@@ -79,6 +79,13 @@ class Atomic(Scalar):
         self.scalars = scalar.scalars
 
 
+class Pointer(Type):
+    def __init__(self, target: Type, space: str | None = None) -> None:
+        """`space` is known only where the type is written out."""
+        super().__init__("a pointer")
+        self.target, self.space = target, space
+
+
 class Repeated(Type):
     """`count` elements, `stride` bytes apart: a vector, a matrix of column vectors, or an array."""
 

@@ -16,3 +16,6 @@ MAX_INCLUDES = 10_000
 
 # The tokens that macros may take as arguments and give as results, in all. It ends a runaway in a second.
 MAX_MACRO_TOKENS = 250_000
+
+# Of functions, made to pass pointers: see `mends/pointers.py`. Their text is limited as a shader's is.
+MAX_COPIES = 2000

@@ -6,11 +6,19 @@ Only brackets recurse. Chains of operators are loops.
 
 from collections.abc import Iterator
 
-from taskgraph.errors import ShaderError
 from taskgraph.wgsl.limits import MAX_NESTING
 from taskgraph.wgsl.source import Source
-from taskgraph.wgsl.syntax import Attributes, Declaration, Expression, Module, Step
-from taskgraph.wgsl.tokens import KEYWORDS, NAME, NUMBER, TEMPLATE_END, TEMPLATE_START, Token, tokenize
+from taskgraph.wgsl.syntax import Attributes, Declaration, Expression, Module, Span, Step
+from taskgraph.wgsl.tokens import (
+    KEYWORDS,
+    NAME,
+    NUMBER,
+    TEMPLATE_END,
+    TEMPLATE_START,
+    Token,
+    Unexpected,
+    tokenize,
+)
 
 _LOOSEST_FIRST = ("||", "&&", "|", "^", "&", "== !=", "< > <= >=", "<< >>", "+ -", "* / %")
 _PRECEDENCE = {symbol: level for level, symbols in enumerate(_LOOSEST_FIRST) for symbol in symbols.split()}
@@ -27,11 +35,15 @@ class ExpressionParser:
         self.token = self.tokens[0]
         self.nesting = 0
         self.steps: list[Step] = []
+        self.builtin: str | None = None  # among the latest attributes
         self.locals: dict[str, list[Declaration]] = {}  # for each name in scope, innermost last
 
     @property
     def previous(self) -> Token:
         return self.tokens[self.position - 1]
+
+    def since(self, start: int) -> Span:
+        return Span(start, self.previous.end)
 
     def advance(self) -> Token:
         token = self.token
@@ -50,8 +62,8 @@ class ExpressionParser:
             raise self.expected(kind if kind in (NAME, TEMPLATE_END) else f"'{kind}'")
         return self.advance()
 
-    def expected(self, what: str) -> ShaderError:
-        return self.module.source.error(self.token.offset, f"expected {what}, found {self.token}")
+    def expected(self, what: str) -> Unexpected:
+        return Unexpected(self.token.offset, f"expected {what}, found {self.token}")
 
     def descend(self) -> None:
         self.nesting += 1
@@ -78,7 +90,7 @@ class ExpressionParser:
             operator = self.advance()
             while waiting and _PRECEDENCE[waiting[-1].text] >= _PRECEDENCE[operator.text]:
                 self.steps.append(waiting.pop())
-            waiting.append(Step("binary", operator.text, operator.offset, 2))
+            waiting.append(Step("binary", operator.text, operator.offset, self.since(operator.offset), 2))
             self.operand()
         self.steps += reversed(waiting)
         self.nesting -= 1
@@ -98,7 +110,8 @@ class ExpressionParser:
     def operand(self) -> None:
         prefixes = []
         while self.token.kind in _UNARY:
-            prefixes.append(Step("unary", self.token.text, self.advance().offset, 1))
+            _, symbol, offset = self.advance()
+            prefixes.append(Step("unary", symbol, offset, self.since(offset), 1))
         token = self.token
         if token.kind == NAME:
             self.templated_name()
@@ -107,23 +120,24 @@ class ExpressionParser:
                 for _ in self.items_until(")"):
                     self.expression()
                     arity += 1
-                self.steps.append(Step("call", token.text, token.offset, arity))
+                self.steps.append(Step("call", token.text, token.offset, self.since(token.offset), arity))
         elif token.kind in (NUMBER, "true", "false"):
-            self.steps.append(Step("literal", token.text, self.advance().offset))
+            self.steps.append(Step("literal", token.text, self.advance().offset, self.since(token.offset)))
         elif self.accept("("):
             self.expression()
             self.expect(")")
+            self.steps[-1] = self.steps[-1]._replace(span=self.since(token.offset))
         else:
             raise self.expected("an expression")
         while self.token.kind in (".", "["):
             accessor = self.advance()
             if accessor.kind == ".":
                 member = self.expect(NAME)
-                self.steps.append(Step("member", member.text, member.offset, 1))
+                self.steps.append(Step("member", member.text, member.offset, self.since(token.offset), 1))
             else:
                 self.expression()
                 self.expect("]")
-                self.steps.append(Step("index", "[]", accessor.offset, 2))
+                self.steps.append(Step("index", "[]", accessor.offset, self.since(token.offset), 2))
         self.steps += reversed(prefixes)
 
     def templated_name(self) -> None:
@@ -136,10 +150,12 @@ class ExpressionParser:
                 self.expression()
                 arity += 1
         in_scope = self.locals.get(name.text)
-        self.steps.append(Step("name", name.text, name.offset, arity, in_scope[-1] if in_scope else None))
+        local = in_scope[-1] if in_scope else None
+        self.steps.append(Step("name", name.text, name.offset, self.since(name.offset), arity, local))
 
     def attributes(self) -> Attributes:
         found: Attributes = {}
+        self.builtin = None
         while self.token.kind == "@":
             name, arguments = self.attribute()
             found[name] = arguments
@@ -152,8 +168,9 @@ class ExpressionParser:
         name = self.advance().text
         start = len(self.steps)
         arguments = [self.kept_expression() for _ in self.items_until(")")] if self.accept("(") else []
-        if name == "builtin":
-            self.module.builtin_values.update(step.text for step in self.steps[start:])
+        if name == "builtin" and arguments:
+            self.builtin = self.steps[-1].text
+            self.module.builtin_values.add(self.builtin)
         if name in _ATTRIBUTES_OF_KEYWORDS:
             del self.steps[start:]
             return name, []

@@ -1,9 +1,11 @@
 """The parser's top layer: directives, and the declarations at module scope."""
 
+from taskgraph.errors import ShaderError
 from taskgraph.wgsl.parse_statements import StatementParser
+from taskgraph.wgsl.preprocess import dialect_hint
 from taskgraph.wgsl.source import Source, shorten
-from taskgraph.wgsl.syntax import Declaration, Module
-from taskgraph.wgsl.tokens import END, NAME
+from taskgraph.wgsl.syntax import Declaration, Module, Span
+from taskgraph.wgsl.tokens import END, NAME, Unexpected
 
 # naga refuses these names in a directive, and judges what they stand for without one.
 _UNSUPPORTED_EXTENSIONS = {
@@ -20,7 +22,16 @@ _UNSUPPORTED_EXTENSIONS = {
 
 def parse(source: Source) -> Module:
     """Raises ShaderError at the first syntax error."""
-    return _ModuleParser(source).translation_unit()
+    try:
+        return _ModuleParser(source).translation_unit()
+    except Unexpected as unexpected:
+        offset, message = unexpected.args
+        hint = dialect_hint(source.text, offset)
+        raise source.error(offset, f"{message}: {hint}" if hint else message) from None
+    except RecursionError:  # the caller had already used most of the stack
+        raise ShaderError(
+            f"{source.filename}: brackets nest too deeply for Python's recursion limit"
+        ) from None
 
 
 class _ModuleParser(StatementParser):
@@ -53,24 +64,26 @@ class _ModuleParser(StatementParser):
             name = self.expect(NAME)
             names.append(name.text)
             if name.text in _UNSUPPORTED_EXTENSIONS[keyword.text]:
-                unsupported.append((name.offset, self.token.end if self.token.kind == "," else name.end))
+                unsupported.append(Span(name.offset, self.token.end if self.token.kind == "," else name.end))
         if len(unsupported) == len(names):
-            unsupported = [(keyword.offset, self.previous.end)]
+            unsupported = [self.since(keyword.offset)]
         self.module.unsupported += unsupported
         if keyword.text == "enable":
             self.module.enables.update(names)
 
     def global_declaration(self) -> None:
-        self.steps = []
+        self.steps, start = [], self.token.offset
         attributes = self.attributes()
         if self.accept(";"):
             return
         if self.accept("const_assert"):
             self.expression()
             self.expect(";")
+            self.module.assertions += self.steps
             return
         declaration = self.named_declaration()
         declaration.attributes = attributes
+        declaration.start, declaration.end = self.since(start)
         declaration.steps = self.steps
         if self.module.declarations.setdefault(declaration.name, declaration) is not declaration:
             raise self.module.source.error(
@@ -101,15 +114,15 @@ class _ModuleParser(StatementParser):
     def function(self) -> Declaration:
         function = self.named("fn")
         self.expect("(")
-        parameters = [self.typed_name("parameter") for _ in self.items_until(")")]
+        function.parameters = [self.typed_name("parameter") for _ in self.items_until(")")]
         if self.accept("->"):
             self.attributes()
             function.type = self.kept_type()
-        self.variables = function.variables
+        self.statements = function.statements
         with self.scope():
-            for parameter in parameters:
+            for parameter in function.parameters:
                 self.declare(parameter)
-            self.block()
+            function.body = self.block()
         return function
 
     def named(self, kind: str) -> Declaration:
@@ -117,9 +130,9 @@ class _ModuleParser(StatementParser):
         return Declaration(kind, name.text, name.offset)
 
     def typed_name(self, kind: str) -> Declaration:
-        attributes = self.attributes()
+        start, attributes = self.token.offset, self.attributes()
         declaration = self.named(kind)
-        declaration.attributes = attributes
+        declaration.start, declaration.attributes, declaration.builtin = start, attributes, self.builtin
         self.expect(":")
         declaration.type = self.kept_type()
         return declaration

@@ -3,12 +3,12 @@
 A local name comes into scope after its declaration, so in `let x = x;` the second x is the outer one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from taskgraph.wgsl.parse_expressions import ExpressionParser
 from taskgraph.wgsl.source import Source
-from taskgraph.wgsl.syntax import Declaration
+from taskgraph.wgsl.syntax import LOOPS, Declaration, For, Span, Statement, Step
 from taskgraph.wgsl.tokens import ASSIGNMENTS, END, NAME, TEMPLATE_END, TEMPLATE_START
 
 
@@ -16,7 +16,8 @@ class StatementParser(ExpressionParser):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.declared: list[str] = []  # the local names in scope, oldest first
-        self.variables: list[Declaration] = []
+        self.statements: list[Statement] = []
+        self.parent: Statement | None = None
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -28,8 +29,18 @@ class StatementParser(ExpressionParser):
     def declare(self, local: Declaration) -> None:
         self.declared.append(local.name)
         self.locals.setdefault(local.name, []).append(local)
-        if local.kind == "var":
-            self.variables.append(local)
+
+    def keep(self, kind: str, start: int, *operands: Step, declaration: Declaration | None = None) -> None:
+        self.statements.append(Statement(kind, self.since(start), self.parent, declaration, operands))
+
+    @contextmanager
+    def enclosing(self) -> Iterator[Statement]:
+        """For a statement that holds others, at its keyword."""
+        keyword, _, start = self.advance()
+        self.parent = statement = Statement(keyword, self.since(start), self.parent)
+        yield statement
+        self.parent, statement.span = statement.parent, self.since(start)
+        self.statements.append(statement)
 
     def value_declaration(self) -> Declaration:
         """A `var`, `let`, `const` or `override`, up to its semicolon."""
@@ -61,17 +72,18 @@ class StatementParser(ExpressionParser):
             start = self.token.offset
             name, _ = self.attribute()
             if name == "diagnostic":
-                self.module.unsupported.append((start, self.previous.end))
+                self.module.unsupported.append(self.since(start))
 
-    def block(self, *, of: str = "") -> None:
+    def block(self, *, of: str = "") -> Span:
         """Braces and their statements. Those `of` a loop or its continuing part may end specially."""
         self.statement_attributes()
-        self.expect("{")
+        start = self.expect("{").offset
         self.descend()
         with self.scope():
             while self.token.kind not in ("}", END):
-                if of == "loop" and self.accept("continuing"):
-                    self.block(of="continuing")
+                if of == "loop" and self.token.kind == "continuing":
+                    with self.enclosing():
+                        self.block(of="continuing")
                     break
                 if of == "continuing" and self.accept_break_if():
                     self.expression()
@@ -80,6 +92,7 @@ class StatementParser(ExpressionParser):
                 self.statement()
         self.expect("}")
         self.nesting -= 1
+        return self.since(start)
 
     def accept_break_if(self) -> bool:
         found = self.token.kind == "break" and self.tokens[self.position + 1].kind == "if"
@@ -91,20 +104,17 @@ class StatementParser(ExpressionParser):
             self.block()
         elif self.accept("if"):
             self.if_statement()
-        elif self.accept("switch"):
-            self.switch_statement()
-        elif self.accept("for"):
-            self.for_statement()
-        elif self.accept("loop"):
-            self.block(of="loop")
-        elif self.accept("while"):
-            self.expression()
-            self.block()
+        elif self.token.kind == "switch":
+            with self.enclosing():
+                self.switch_statement()
+        elif self.token.kind in LOOPS:
+            self.loop_statement()
         else:
             if self.accept("const_assert") or (self.accept("return") and self.token.kind != ";"):
                 self.expression()
             elif self.token.kind in ("break", "continue", "discard"):
-                self.advance()
+                keyword, _, start = self.advance()
+                self.keep(keyword, start)
             elif self.token.kind != ";":
                 self.simple_statement()
             self.expect(";")
@@ -138,27 +148,42 @@ class StatementParser(ExpressionParser):
             if not self.accept(",") or self.token.kind in (":", "{", "@"):
                 return
 
-    def for_statement(self) -> None:
-        with self.scope():
-            self.expect("(")
-            if self.token.kind != ";":
-                self.simple_statement()
-            self.expect(";")
-            if self.token.kind != ";":
+    def loop_statement(self) -> None:
+        with self.enclosing() as loop, self.scope():
+            header = len(self.statements)
+            parts = self.for_header() if loop.kind == "for" else None
+            in_header = self.statements[header:]
+            if loop.kind == "while":
                 self.expression()
-            self.expect(";")
-            if self.token.kind != ")":
-                self.update_or_call()
-            self.expect(")")
-            self.block()
+            body = self.block(of=loop.kind)
+        if parts:
+            whole = For(loop.span, *parts, body)
+            for statement in in_header:
+                statement.header_of, statement.parent = whole, loop.parent
+
+    def for_header(self) -> tuple[Span | None, Span | None, Span | None]:
+        self.expect("(")
+        initializer = self.optional(self.simple_statement, ";")
+        return initializer, self.optional(self.expression, ";"), self.optional(self.update_or_call, ")")
+
+    def optional(self, part: Callable[[], None], closer: str) -> Span | None:
+        start, span = self.token.offset, None
+        if self.token.kind != closer:
+            part()
+            span = self.since(start)
+        self.expect(closer)
+        return span
 
     def simple_statement(self) -> None:
         if self.token.kind in ("var", "let", "const"):
-            self.declare(self.value_declaration())
+            start, declaration = self.token.offset, self.value_declaration()
+            self.declare(declaration)
+            self.keep(declaration.kind, start, declaration=declaration)
         else:
             self.update_or_call()
 
     def update_or_call(self) -> None:
+        start = self.token.offset
         if self.accept("_"):
             self.expect("=")
             self.expression()
@@ -166,9 +191,14 @@ class StatementParser(ExpressionParser):
         if self.token.kind not in (NAME, "(", "*", "&"):
             raise self.expected("a statement")
         self.operand()
-        if self.steps[-1].operation == "call" or self.accept("++") or self.accept("--"):
-            return
-        if self.token.kind not in ASSIGNMENTS:
+        target = self.steps[-1]
+        if target.operation == "call":
+            self.keep("call", start, target)
+        elif self.token.kind in ("++", "--"):
+            self.keep(self.advance().kind, start, target)
+        elif self.token.kind in ASSIGNMENTS:
+            operator = self.advance()
+            self.expression()
+            self.keep(operator.kind, start, target, self.steps[-1])
+        else:
             raise self.expected("an assignment or a call")
-        self.advance()
-        self.expression()

@@ -35,8 +35,6 @@ def instantiate(name: str, arguments: Sequence[object]) -> Type:
             return within_limits(Array(storable(element), integer(count)))
         case "atomic", [Scalar() as scalar]:
             return Atomic(scalar_of(scalar))
-        case "ptr", [_, Type() as target, *_]:
-            return target  # no interface holds a pointer, and this sizes `var copy = *pointer`
         case _, [Scalar() as scalar] if name in _VECTORS:
             return Vector(scalar, _VECTORS[name])
         case _, [Scalar() as scalar] if name in _MATRICES:

@@ -11,16 +11,9 @@ from taskgraph.errors import ShaderError
 LINE_BREAKS = "\n\v\f\r\x85\u2028\u2029"
 
 _LINE_BREAK = re.compile(f"\r\n|[{LINE_BREAKS}]")
-_WITHIN_LINE = re.compile(f"[^{LINE_BREAKS}]")
 # NUL would end the C string that wgpu gets, and a lone surrogate has no UTF-8 form.
 _UNSENDABLE = re.compile("[\0\ud800-\udfff]")
 _SHOWN_AROUND_CARET = 100
-
-
-class Edit(NamedTuple):
-    start: int
-    end: int
-    replacement: str
 
 
 class File(NamedTuple):
@@ -65,6 +58,19 @@ class Source:
     def of(cls, text: str, filename: str) -> "Source":
         return cls([Piece(text, File(filename, text), 0)], filename)
 
+    def stored(self) -> tuple[str, list[tuple[str, str]], list[tuple[str, int, int, bool]]]:
+        """As plain tuples. Pickled kernels hold them, so their form must stay."""
+        files = {file: number for number, file in enumerate(dict.fromkeys(each.file for each in self.pieces))}
+        pieces = [(text, files[file], offset, copied) for text, file, offset, copied in self.pieces]
+        return self.filename, [(name, text) for name, text in files], pieces
+
+    @classmethod
+    def restored(
+        cls, filename: str, stored_files: list[tuple[str, str]], pieces: list[tuple[str, int, int, bool]]
+    ) -> "Source":
+        files = [File(*each) for each in stored_files]
+        return cls((Piece(text, files[file], at, copied) for text, file, at, copied in pieces), filename)
+
     def locate(self, offset: int) -> tuple[File, int]:
         index = bisect_right(self._starts, offset) - 1
         _, file, start, copied = self.pieces[index]
@@ -88,19 +94,6 @@ class Source:
 
     def made_for(self, offset: int, text: str) -> Piece:
         return Piece(text, *self.locate(offset), copied=False)
-
-    def blank(self, start: int, end: int) -> Edit:
-        """An edit that turns a span to spaces, so that nothing else moves."""
-        return Edit(start, end, _WITHIN_LINE.sub(" ", self.text[start:end]))
-
-    def edited(self, edits: Iterable[Edit]) -> str:
-        """The text for wgpu, with these edits, which must not overlap."""
-        pieces = []
-        position = 0
-        for start, end, replacement in sorted(edits):
-            pieces += [self.text[position:start], replacement]
-            position = end
-        return sendable("".join(pieces) + self.text[position:])
 
 
 def sendable(text: str) -> str:

@@ -1,7 +1,7 @@
 """What the parser keeps of a module.
 
 An expression is a flat list of steps in postfix order, so that nothing has to recurse over it.
-Statements are checked and dropped: only their declarations and steps remain.
+A function keeps a flat list of the statements that a rewrite may need. The others leave only their steps.
 """
 
 from __future__ import annotations
@@ -12,7 +12,16 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from taskgraph.wgsl.source import Source
 
+LOOPS = ("for", "loop", "while")
+
 Operation: TypeAlias = Literal["literal", "name", "call", "unary", "binary", "index", "member"]
+
+
+class Span(NamedTuple):
+    """A part of the text."""
+
+    start: int
+    end: int
 
 
 class Step(NamedTuple):
@@ -24,6 +33,7 @@ class Step(NamedTuple):
     operation: Operation
     text: str
     offset: int
+    span: Span  # its own tokens, and any parentheses round it, but not always its operands
     arity: int = 0
     local: Declaration | None = None  # what a name means, if it is declared inside the function
 
@@ -39,14 +49,19 @@ class Declaration:
     kind: str
     name: str
     offset: int
+    start: int = 0  # of its attributes, if it has any
+    end: int = 0
     attributes: Attributes = field(default_factory=dict)
+    builtin: str | None = None  # the argument of @builtin
     type: Expression | None = None  # for a function, the return type
     initializer: Expression | None = None
     space: str | None = None
     space_offset: int = 0
     access: str | None = None
     members: list[Declaration] = field(default_factory=list)
-    variables: list[Declaration] = field(default_factory=list)  # each `var` of a function
+    parameters: list[Declaration] = field(default_factory=list)
+    body: Span = Span(0, 0)  # noqa: RUF009
+    statements: list[Statement] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)  # at module scope: every step, the body included
 
     def defining_steps(self) -> Iterator[Step]:
@@ -61,12 +76,44 @@ class Declaration:
 
 
 @dataclass(eq=False, repr=False)
+class Statement:
+    """`kind` is a declaration's keyword, an assignment's operator, "call", or the first keyword."""
+
+    kind: str
+    span: Span  # without its semicolon
+    parent: Statement | None  # the innermost loop, continuing block or switch round it
+    declaration: Declaration | None = None
+    operands: tuple[Step, ...] = ()  # the last step of the target and of the value, or of the call
+    header_of: For | None = None
+
+    def enclosing(self) -> Iterator[Statement]:
+        statement = self
+        while statement.parent:
+            yield (statement := statement.parent)
+
+
+@dataclass(eq=False, repr=False)
+class For:
+    span: Span
+    initializer: Span | None
+    condition: Span | None
+    update: Span | None
+    body: Span
+
+
+@dataclass(eq=False, repr=False)
 class Module:
     source: Source
     declarations: dict[str, Declaration] = field(default_factory=dict)
     enables: set[str] = field(default_factory=set)
     builtin_values: set[str] = field(default_factory=set)  # the arguments of @builtin
-    unsupported: list[tuple[int, int]] = field(default_factory=list)  # legal spans that naga refuses
+    unsupported: list[Span] = field(default_factory=list)  # legal spans that naga refuses
+    assertions: list[Step] = field(default_factory=list)  # of each `const_assert` outside a function
+
+    def steps(self) -> Iterator[Step]:
+        yield from self.assertions
+        for declaration in self.declarations.values():
+            yield from declaration.steps
 
     def resolve(self, step: Step) -> Declaration | None:
         """The declaration that a step names; None if it is no name, or one that WGSL itself defines."""

@@ -54,6 +54,10 @@ _COMMENT_MARK = re.compile(r"/\*|\*/")
 _ENDS_EXPRESSION = ASSIGNMENTS | {";", "{", ":"}
 
 
+class Unexpected(Exception):
+    """A syntax error, as an offset and a message. Never leaves the parser."""
+
+
 class Token(NamedTuple):
     kind: str
     text: str
@@ -90,7 +94,7 @@ def _scan(source: Source) -> Iterator[Token]:
         elif group == "comment":
             position = _end_of_comment(source, offset)
         else:
-            raise source.error(offset, f"unexpected character {text!r}")
+            raise Unexpected(offset, f"unexpected character {text!r}")
     yield Token(END, "", len(source.text.rstrip(_BLANKS)))
 
 

@@ -123,10 +123,14 @@ def concrete(type: Type) -> Type:
         return type
     if isinstance(type, Array):
         return Array(concrete(type.element), type.count)
-    replacement = _CONCRETE.get(scalar_of(type), F32)
+    return shaped_like(type, _CONCRETE.get(scalar_of(type), F32))
+
+
+def shaped_like(type: Type, scalar: Scalar) -> Type:
+    """The scalar, vector or matrix type with another scalar in it."""
     if isinstance(type, Matrix):
-        return Matrix(replacement, type.count, type.rows)
-    return Vector(replacement, type.count) if isinstance(type, Vector) else replacement
+        return Matrix(scalar, type.count, type.rows)
+    return Vector(scalar, type.count) if isinstance(type, Vector) else scalar
 
 
 def convert(value: Value, type: Type) -> Value:

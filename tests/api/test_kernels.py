@@ -186,11 +186,10 @@ def test_a_kernel_may_write_the_buffer_that_holds_its_workgroups(scheduler):
 
 
 def test_too_many_workgroups_in_a_buffer_fail_only_that_node(scheduler):
-    most = scheduler.devices[0].limits["max-compute-workgroups-per-dimension"]
-    counts = scheduler.upload(np.array([most + 1, 1, 1], "u4"))
+    counts = scheduler.upload(np.array([2**20, 2**20, 1], "u4"))
     failed = scheduler.compute(add_one(data=scheduler.buffer(4, "f4")), workgroups=counts)
     assert threads_run(scheduler, workgroups=1) == 8
-    with pytest.raises(tg.NodeError, match=f"limit is {most}"):
+    with pytest.raises(tg.NodeError, match="limit is 4,294,836,225 workgroups"):
         failed.result()
 
 

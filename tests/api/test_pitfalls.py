@@ -229,9 +229,8 @@ def test_one_thread_more_than_an_axis_holds(scheduler):
     most = scheduler.devices[0].limits["max-compute-workgroups-per-dimension"]
     x = scheduler.buffer(4, "f4")
     bump(scheduler, x)
-    with pytest.raises(tg.UsageError, match=f"limit is {most}.*larger @workgroup_size"):
-        scheduler.compute(add_one(data=x), threads=most * 64 + 1)
-    assert read(scheduler, x).tolist() == [1] * 4
+    scheduler.compute(add_one(data=x), threads=most * 64 + 1)
+    assert read(scheduler, x).tolist() == [2] * 4
 
 
 def test_more_workgroup_memory_than_the_device_has(scheduler):

@@ -1,6 +1,8 @@
 """Shaders, and ways to build them, that several test files share."""
 
 from taskgraph.wgsl import read_interface
+from taskgraph.wgsl.mends import ONLY_FOR_OPENGL, mend
+from taskgraph.wgsl.source import sendable
 
 MAIN = "@compute @workgroup_size(1) fn main() {}"
 
@@ -75,6 +77,11 @@ var<workgroup> t: array<atomic<i32>, w>;
 
 def with_body(body, declarations=""):
     return f"{declarations}\n@compute @workgroup_size(1) fn main() {{ {body} }}"
+
+
+def code_of(interface):
+    """The text that wgpu gets on Vulkan."""
+    return sendable(mend(interface, without=ONLY_FOR_OPENGL).source.text)
 
 
 def binding_of(type, declarations=""):

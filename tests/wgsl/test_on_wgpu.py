@@ -8,7 +8,7 @@ import wgpu
 
 from taskgraph.wgsl import read_interface
 from tests.wgsl.random_types import fill_record, random_case
-from tests.wgsl.shaders import MAIN, REDUCTION, binding_of, with_body
+from tests.wgsl.shaders import MAIN, REDUCTION, binding_of, code_of, with_body
 
 OUT = "@group(0) @binding(0) var<storage, read_write> out: array<u32>;"
 USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_SRC
@@ -33,7 +33,7 @@ def compile_on(device, interface):
         groups.setdefault(binding.group, []).append(entry)
     layouts = [device.create_bind_group_layout(entries=groups[group]) for group in sorted(groups)]
     layout = device.create_pipeline_layout(bind_group_layouts=layouts, immediate_size=immediate_size)
-    module = device.create_shader_module(code=interface.code)
+    module = device.create_shader_module(code=code_of(interface))
     stage = {"module": module, "entry_point": interface.entry_point, "constants": interface.constants}
     return device.create_compute_pipeline(layout=layout, compute=stage)
 

@@ -52,7 +52,6 @@ def exercise(source):
         assert str(error).startswith("<wgsl>:")
         return False
     assert min(interface.workgroup_size) >= 1
-    assert interface.code.count("\n") == source.count("\n")
     for binding in interface.bindings.values():
         if 0 < binding.min_size < 10_000 and not binding.type.runtime_sized:
             zeros = np.zeros(binding.min_size // binding.dtype.itemsize, binding.dtype)

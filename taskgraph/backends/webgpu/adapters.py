@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 import threading
 from contextlib import nullcontext
 from types import MappingProxyType
@@ -55,6 +56,13 @@ def open_device(choice: object, waves: bool | None) -> tuple[Any, Adapter, bool]
             logger.removeFilter(_is_not_about_mappable)
     index = next((adapter.index for adapter, other in found if other is native), 0)
     return device, _describe(native.info, device, index), False
+
+
+def cuts_loops_short(device: Any) -> bool:
+    """Old versions of Mesa's software drivers end a kernel's loops after 65,535 iterations."""
+    info = device.adapter.info
+    version = re.search(r"Mesa (\d+)", info["description"])
+    return "llvmpipe" in info["device"] and version is not None and int(version[1]) < 26
 
 
 def _adapters() -> list[tuple[Adapter, Any]]:

@@ -40,9 +40,10 @@ class Bindings:
             if binding.space == "immediate":
                 words[1:3] = end, (binding.min_size + 3) & ~3
             end += padded
-        buffers, slots = dict(zip(launch.buffers, map(bounds, spans), strict=True)), []
+        bound, slots = shader.bound, []
+        buffers = dict(zip([each for each in bound if each not in offsets], map(bounds, spans), strict=True))
         for group in pipeline.groups:
-            members = [shader.used[position] for position in group.members]
+            members = [bound[position] for position in group.members]
             dynamic = [offsets.get(binding, -1) for binding in members if binding.space == "uniform"]
             slots.append(len(words))
             words += 0, native.handle(group.layout), len(members), len(dynamic)

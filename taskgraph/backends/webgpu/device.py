@@ -5,6 +5,7 @@ therefore unmaps staging just before its batch and maps it just after, and once 
 wrong, nothing more is submitted.
 """
 
+import logging
 import threading
 import time
 from collections import deque
@@ -18,7 +19,7 @@ from taskgraph.backends.limits import PARAMETER_BYTES, Limits
 from taskgraph.backends.mailbox import NATIVE, Doorbell
 from taskgraph.backends.protocol import Report
 from taskgraph.backends.webgpu import native
-from taskgraph.backends.webgpu.adapters import MAPPABLE, OPENGL, open_device
+from taskgraph.backends.webgpu.adapters import MAPPABLE, OPENGL, cuts_loops_short, open_device
 from taskgraph.backends.webgpu.bindings import Bindings, Record, release
 from taskgraph.backends.webgpu.encoder import SCRATCH_BYTES, Encoder
 from taskgraph.backends.webgpu.lists import Executor, Lists, StagingRecord
@@ -30,6 +31,9 @@ from taskgraph.errors import DeviceError, DeviceLostError, UsageError
 from taskgraph.graph.launches import Shader
 from taskgraph.host.arrays import Array
 from taskgraph.host.forms import bytes_at
+from taskgraph.wgsl.mends import REPORT_BYTES
+
+logger = logging.getLogger("taskgraph")
 
 _Usage = wgpu.BufferUsage
 _ADOPTABLE = _Usage.STORAGE | _Usage.COPY_SRC | _Usage.COPY_DST
@@ -44,7 +48,8 @@ def executor_for(adapter: Adapter) -> str:
 
 
 class WebGpuDevice:
-    overhead = 2 * PARAMETER_BYTES + SCRATCH_BYTES + STAMP_BYTES  # parameters are also held in transit
+    # Parameters are also held in transit.
+    overhead = 2 * PARAMETER_BYTES + SCRATCH_BYTES + STAMP_BYTES + REPORT_BYTES
 
     def __init__(self, index: int, choice: object, waves: bool | None) -> None:
         self.device, self.adapter, self._shared = open_device(choice, waves)
@@ -55,6 +60,7 @@ class WebGpuDevice:
         self.waves = mappable and self.adapter.kind == "discrete" if waves is None else waves
         self.executor = executor_for(self.adapter)
         self.lost: Exception | None = None
+        self._warns_of_loops = cuts_loops_short(self.device)
         bindable = _Usage.STORAGE if self.waves else 0
         self._usages = {
             "buffer": _ADOPTABLE | _Usage.UNIFORM | _Usage.INDIRECT | _Usage.VERTEX | _Usage.INDEX,
@@ -78,7 +84,7 @@ class WebGpuDevice:
             kind = DeviceLostError if is_loss(error) else DeviceError
             raise kind(f"cannot use {self.adapter}: {str(error).splitlines()[-1].strip()}") from error
         alignment = self.limits.value_alignment
-        self._pipelines = Pipelines(self.device, self._exclusive)
+        self._pipelines = Pipelines(self.device, self._exclusive, opengl)
         self._bindings = Bindings(self._pipelines, self._handles, self._values, alignment)
         self._encoder = Encoder(self._bindings, self._handles, self._values, scratch, alignment)
         self._stamps: Stamps | None = None
@@ -112,6 +118,12 @@ class WebGpuDevice:
     def validate(self, shader: Shader) -> None:
         with suppress(wgpu.GPUError):  # the device is lost, and the node will say so
             self._pipelines.module(shader)
+        if self._warns_of_loops and shader.interface.has_loops:
+            self._warns_of_loops = False
+            logger.warning(
+                "kernel %r has a loop, and %s silently ends an invocation's loops after 65,535 iterations "
+                "in all. Mesa 26 does not.", shader.name, self.adapter,
+            )  # fmt: skip
 
     def compile(self, shader: Shader) -> None:
         try:

@@ -15,6 +15,11 @@ from taskgraph.backends.webgpu import native
 from taskgraph.errors import ShaderError
 from taskgraph.graph.launches import Shader
 from taskgraph.wgsl import Binding
+from taskgraph.wgsl.mends import ONLY_FOR_OPENGL, Code, mend
+from taskgraph.wgsl.source import Source, sendable
+
+_EXCERPT = re.compile(r" *┌─ .*:(?P<line>\d+):(?P<column>\d+)\n(?P<lines>(?:[ \d]*[│·].*\n?)*)")
+_LABEL = re.compile(r"^ +│[ │╭╰─^']*+(?!naga::)(.+)$", re.MULTILINE)
 
 
 @dataclass(slots=True, eq=False)
@@ -32,22 +37,26 @@ class Pipeline:
 
 
 class Pipelines:
-    def __init__(self, device: Any, exclusive: AbstractContextManager[object]) -> None:
+    def __init__(self, device: Any, exclusive: AbstractContextManager[object], opengl: bool) -> None:
         self._device, self._exclusive = device, exclusive
-        self._modules: dict[str, Any] = {}
+        self._needless = frozenset() if opengl else ONLY_FOR_OPENGL
+        self._modules: dict[str, tuple[Any, Code]] = {}
         self.compiled: dict[str, Pipeline] = {}
 
-    def module(self, kernel: Shader) -> Any:
+    def module(self, kernel: Shader) -> tuple[Any, Code]:
         if kernel.key not in self._modules:
+            code = mend(
+                kernel.interface, checked=kernel.checked, folded=kernel.folded, without=self._needless
+            )
             try:
                 module = native.create_shader_module(
-                    self._device, kernel.interface.code, _label(kernel), kernel.bounded_loops
+                    self._device, sendable(code.source.text), _label(kernel), kernel.bounded_loops
                 )
             except wgpu.GPUError as error:
                 if is_loss(error):
                     raise
-                raise _shader_error(kernel, error) from None
-            self._modules[kernel.key] = module
+                raise _shader_error(kernel, code.source, error) from None
+            self._modules[kernel.key] = module, code
         return self._modules[kernel.key]
 
     def compile(self, kernel: Shader) -> Pipeline:
@@ -57,27 +66,27 @@ class Pipelines:
     def _compile(self, kernel: Shader) -> Pipeline:
         members: defaultdict[int, list[tuple[int, Binding]]] = defaultdict(list)
         immediate = None
-        for position, binding in sorted(enumerate(kernel.used), key=lambda pair: pair[1].binding or 0):
+        for position, binding in sorted(enumerate(kernel.bound), key=lambda pair: pair[1].binding or 0):
             if binding.group is None:
                 immediate = position
             else:
                 members[binding.group].append((position, binding))
-        stage = {"module": self.module(kernel), "entry_point": kernel.interface.entry_point}
+        module, code = self.module(kernel)
         try:
             groups = [self._group(members[index]) for index in range(max(members, default=-1) + 1)]
             layout = self._device.create_pipeline_layout(
                 bind_group_layouts=[group.layout for group in groups],
-                immediate_size=0 if immediate is None else (kernel.used[immediate].min_size + 3) & ~3,
+                immediate_size=0 if immediate is None else (kernel.bound[immediate].min_size + 3) & ~3,
             )
             pipeline = self._device.create_compute_pipeline(
                 label=_label(kernel),
                 layout=layout,
-                compute={**stage, "constants": kernel.interface.constants},
+                compute={"module": module, "entry_point": code.entry_point, "constants": code.constants},
             )
         except wgpu.GPUError as error:
             if is_loss(error):
                 raise
-            raise _shader_error(kernel, error) from None
+            raise _shader_error(kernel, code.source, error) from None
         compiled = self.compiled[kernel.key] = Pipeline(pipeline, native.handle(pipeline), groups)
         return compiled
 
@@ -107,7 +116,15 @@ def _label(kernel: Shader) -> str:
     return ascii(kernel.name)[1:-1]
 
 
-def _shader_error(kernel: Shader, error: Exception) -> ShaderError:
+def _shader_error(kernel: Shader, source: Source, error: Exception) -> ShaderError:
     detail = re.sub(r"\AValidation Error\s+Caused by:\s+In .*\s+", "", str(error))
-    detail = re.sub(r"(?<=┌─ ).*?(?=:\d+:\d+)", lambda _: kernel.filename, detail)
+    detail = _EXCERPT.sub(lambda excerpt: _users_excerpt(source, excerpt), detail)
     return ShaderError(f"kernel {kernel.name!r} is not valid: {detail.strip()}")
+
+
+def _users_excerpt(source: Source, excerpt: re.Match[str]) -> str:
+    """wgpu quotes the text that it was given, in which includes, macros and mends have moved things."""
+    earlier_lines = source.text.split("\n")[: int(excerpt["line"]) - 1]
+    file, offset = source.locate(sum(len(line) + 1 for line in earlier_lines) + int(excerpt["column"]) - 1)
+    labels = "; ".join(_LABEL.findall(excerpt["lines"]))
+    return f"  {file.place(offset)}: {labels}".rstrip(": ") + f"\n{file.excerpt(offset)}\n"

@@ -1,0 +1,18 @@
+"""Grids of workgroups, also those that pass a device's limit on an axis."""
+
+import struct
+
+from taskgraph.graph.nodes import Compute
+
+MOST_ALONG_AN_AXIS = 65535
+"""Every device allows this many workgroups."""
+MOST_FOLDED = MOST_ALONG_AN_AXIS**2
+_pack_grid = struct.Struct("<3I").pack
+
+
+def fold(node: Compute) -> None:
+    """If an axis is too long, dispatch its workgroups in equal rows. The kernel works out its real ids."""
+    if node.workgroups and max(node.grid) > MOST_ALONG_AN_AXIS:
+        rows = -(-node.workgroups // MOST_ALONG_AN_AXIS)
+        node.launch, node.values = node.launch.folded(), (*node.values, _pack_grid(*node.grid))
+        node.grid = -(-node.workgroups // rows), rows, 1

@@ -1,0 +1,115 @@
+"""Operators and conversions that wgpu gets wrong."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from taskgraph.wgsl.inference import TRANSCENDENTAL
+from taskgraph.wgsl.layout import F64, Scalar, Type, Vector
+from taskgraph.wgsl.mends.assignments import spell_out
+from taskgraph.wgsl.mends.rewriter import Rewriter
+from taskgraph.wgsl.terms import Phase, Term, Terms
+from taskgraph.wgsl.values import shaped_like
+
+Body = Callable[[Type, Scalar, list[float] | None], str | None]
+"""Gives statements on `a` and `b`, of one type, if the operator needs them. It gets b's value, if constant."""
+
+
+def signed_remainder(rewriter: Rewriter) -> None:
+    """naga uses instructions that are undefined for a negative operand."""
+
+    def body(type: Type, scalar: Scalar, divisors: list[float] | None) -> str | None:
+        if scalar.dtype.kind != "i" or (divisors and 0 in divisors):  # wgpu reports the latter
+            return None
+        return f"let d = {_safe_divisor(type, scalar)}; return a - a / d * d;"
+
+    _replace_operator(rewriter, "%", "remainder", body)
+
+
+def division_by_zero(rewriter: Rewriter) -> None:
+    def quotient(type: Type, scalar: Scalar, divisors: list[float] | None) -> str | None:
+        if not scalar.is_integer or (divisors and -1 not in divisors):
+            return None
+        return f"return a / {_safe_divisor(type, scalar)};"
+
+    def remainder(type: Type, scalar: Scalar, divisors: list[float] | None) -> str | None:
+        return None if scalar.dtype.kind != "u" or divisors else f"return a % {_safe_divisor(type, scalar)};"
+
+    _replace_operator(rewriter, "/", "quotient", quotient)
+    _replace_operator(rewriter, "%", "remainder", remainder)
+
+
+def _safe_divisor(type: Type, scalar: Scalar) -> str:
+    """Where a quotient does not exist or does not fit, WGSL's results are those of dividing by one."""
+    undefined = f"b == {type}(0)"
+    if scalar.range.start:
+        undefined = f"({undefined}) | ((a == {type}({scalar.range.start + 1} - 1)) & (b == {type}(-1)))"
+    return f"select(b, {type}(1), {undefined})"
+
+
+def float_to_integer(rewriter: Rewriter) -> None:
+    """WGSL clamps to the range that both types can hold."""
+    for _, term in rewriter.terms():
+        if term.phase is not Phase.RUN or len(term.operands) != 2 or not constructs(term):
+            continue
+        argument = term.operands[1]
+        source, target = scalar_in(argument.type), scalar_in(term.type)
+        if source and target and source.is_float and target.is_integer:
+            highest = np.nextafter(source.dtype.type(target.range.stop), source.dtype.type(0))
+            type, low, high = argument.type, float(target.range.start), float(highest)
+            definition = f"(x: {type}) -> {type} {{ return clamp(x, {type}({low}), {type}({high})); }}"
+            rewriter.wrap(argument, rewriter.helper(term.span.start, "in_range", definition))
+
+
+def refuse_f64_functions(rewriter: Rewriter) -> None:
+    for _, term in rewriter.terms():
+        if term.builtin in TRANSCENDENTAL and term.phase is Phase.RUN and scalar_in(term.type) is F64:
+            raise rewriter.error(
+                term,
+                f"no device has '{term.builtin}' for f64, and wgpu would give a wrong value: convert the "
+                f"argument to f32 if that is precise enough, or write the function from + - * / and sqrt",
+            )
+
+
+def constructs(term: Term) -> bool:
+    """Whether it calls a type."""
+    is_alias = term.declaration is not None and term.declaration.kind != "fn"
+    is_type = term.builtin is not None and term.builtin != "bitcast" and term.operands[0].type is not None
+    return term.step.operation == "call" and (is_alias or is_type)
+
+
+def scalar_in(type: Type | None) -> Scalar | None:
+    """Of a scalar or a vector."""
+    type = type.element if isinstance(type, Vector) else type
+    return type if type and type.__class__ is Scalar else None  # type: ignore[return-value]
+
+
+def _replace_operator(rewriter: Rewriter, symbol: str, stem: str, body: Body) -> None:
+    def helper(terms: Terms, left: Term, right: Term, type: Type | None) -> str | None:
+        scalar = scalar_in(type)
+        if not (type and scalar and left.type and right.type and _agree(scalar, left, right)):
+            return None
+        if (statements := body(type, scalar, terms.numbers(right))) is None:
+            return None
+        first, second = shaped_like(left.type, scalar), shaped_like(right.type, scalar)
+        definition = (
+            f"(x: {first}, y: {second}) -> {type} {{ let a = {type}(x); let b = {type}(y); {statements} }}"
+        )
+        return rewriter.helper(left.span.start, stem, definition)
+
+    for terms, term in rewriter.terms():
+        if term.step.operation == "binary" and term.step.text == symbol and term.phase is Phase.RUN:
+            left, right = term.operands
+            if name := helper(terms, left, right, term.type):
+                rewriter.rewrites.replace(term.span, f" {name}(", left.span, ", ", right.span, ")")
+    for terms, statement in rewriter.statements():
+        if statement.kind == f"{symbol}=":
+            target, value = (terms.by_step[step] for step in statement.operands)
+            if name := helper(terms, target, value, target.type):
+                spell_out(rewriter, statement, target, f"{name}(", ", ", value.span, ")")
+
+
+def _agree(scalar: Scalar, *operands: Term) -> bool:
+    """If not, wgpu's error should be about the user's own expression."""
+    found = [scalar_in(operand.type) for operand in operands]
+    return all(each is scalar or (each and each.spelling.startswith("abstract")) for each in found)

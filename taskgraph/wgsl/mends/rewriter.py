@@ -1,0 +1,108 @@
+"""One pass over a shader: what it can look at, and the changes that it has made."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
+
+from taskgraph.errors import ShaderError
+from taskgraph.wgsl.evaluate import Evaluator
+from taskgraph.wgsl.interface import Interface
+from taskgraph.wgsl.overrides import read_overrides
+from taskgraph.wgsl.parse_module import parse
+from taskgraph.wgsl.rewriting import Part, Rewrites
+from taskgraph.wgsl.source import Piece, Source
+from taskgraph.wgsl.syntax import Declaration, Module, Span, Statement
+from taskgraph.wgsl.terms import Term, Terms
+
+
+@dataclass(frozen=True)
+class Code:
+    """What wgpu needs to make a pipeline."""
+
+    source: Source
+    entry_point: str
+    constants: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What stays the same from pass to pass."""
+
+    interface: Interface
+    prefix: str
+    """No name of the user's begins with it."""
+    checked: bool = False
+    folded: bool = False
+    numbers: Iterator[int] = field(default_factory=count)
+
+    def new_name(self, stem: str) -> str:
+        return f"{self.prefix}{next(self.numbers)}_{stem}"
+
+
+class Rewriter:
+    def __init__(self, code: Code, job: Job) -> None:
+        self.code, self.job, self.new_name = code, job, job.new_name
+        self.rewrites = Rewrites(code.source)
+        self.added: list[Piece] = []
+        self._helpers: dict[str, str] = {}
+
+    @cached_property
+    def module(self) -> Module:
+        return parse(self.code.source)
+
+    @cached_property
+    def entry(self) -> Declaration:
+        return self.module.declarations[self.code.entry_point]
+
+    @cached_property
+    def reached(self) -> list[Declaration]:
+        return self.module.reached_from(self.entry)
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.module, read_overrides(self.module, self.code.constants).values)
+
+    @cached_property
+    def functions(self) -> dict[Declaration, Terms]:
+        """Those that the entry point reaches. wgpu compiles no others."""
+        return {each: Terms(self.module, self.evaluator, each) for each in self.reached if each.kind == "fn"}
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self.rewrites or self.added)
+
+    def terms(self) -> Iterator[tuple[Terms, Term]]:
+        """In the bodies of functions."""
+        for function, terms in self.functions.items():
+            yield from (
+                (terms, each) for each in terms.by_step.values() if each.span.start > function.body.start
+            )
+
+    def statements(self) -> Iterator[tuple[Terms, Statement]]:
+        return ((terms, each) for terms in self.functions.values() for each in terms.function.statements)
+
+    def text(self, span: Span) -> str:
+        return self.code.source.text[span.start : span.end]
+
+    def error(self, term: Term, message: str) -> ShaderError:
+        return self.code.source.error(term.step.offset, message)
+
+    def add(self, place: int, *parts: Part) -> None:
+        """A declaration at the end of the module, made for the text at `place`."""
+        self.added += Rewrites(self.code.source).applied(("\n", *parts), place)
+
+    def helper(self, place: int, stem: str, definition: str) -> str:
+        """The name of a function, given all that follows its name. Equal ones are added once."""
+        if definition not in self._helpers:
+            self._helpers[definition] = self.new_name(stem)
+            self.add(place, f"fn {self._helpers[definition]}{definition}")
+        return self._helpers[definition]
+
+    def wrap(self, term: Term, function: str) -> None:
+        self.rewrites.replace(term.span, f" {function}(", term.span, ")")
+
+    def result(self) -> Code:
+        source = self.code.source
+        pieces = self.rewrites.applied([Span(0, len(source.text))], 0) + self.added
+        return replace(self.code, source=Source(pieces, source.filename))

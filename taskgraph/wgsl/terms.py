@@ -1,0 +1,101 @@
+"""The expressions of a function as trees, with their types."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from taskgraph.wgsl.evaluate import Evaluator
+from taskgraph.wgsl.inference import result_type
+from taskgraph.wgsl.layout import Type
+from taskgraph.wgsl.syntax import Declaration, Module, Span, Step
+from taskgraph.wgsl.values import NoValue, Value, components, concrete, literal_type
+
+# Calls that may change memory, or see other invocations change it.
+_WITH_EFFECTS = ("atomic", "subgroup", "quadBroadcast", "quadSwap", "workgroupUniformLoad")
+
+
+class Phase(IntEnum):
+    """When an expression is evaluated."""
+
+    CONST = 0
+    OVERRIDE = 1
+    RUN = 2
+
+
+_PHASES = dict.fromkeys(("var", "let", "parameter", "fn"), Phase.RUN) | {"override": Phase.OVERRIDE}
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Term:
+    step: Step
+    operands: Sequence["Term"]
+    """A call's first is what it calls."""
+    declaration: Declaration | None
+    """What a name means, or a call calls, unless WGSL itself defines it."""
+    span: Span
+    steps: slice
+    """Among the function's."""
+    phase: Phase
+    has_effects: bool
+    type: Type | None = None
+
+    @property
+    def builtin(self) -> str | None:
+        """The name of the built-in function or type that it calls."""
+        return self.step.text if self.step.operation == "call" and self.declaration is None else None
+
+
+class Terms:
+    """Those of one function. Operands come before what takes them."""
+
+    def __init__(self, module: Module, evaluator: Evaluator, function: Declaration) -> None:
+        self.function, self._evaluator = function, evaluator
+        self.by_step: dict[Step, Term] = {}
+        stack: list[Term] = []
+        for position, step in enumerate(function.steps):
+            first = len(stack) - step.arity
+            term = self.by_step[step] = _joined(step, position, stack[first:], module.resolve(step))
+            term.type = self._type(term)
+            stack[first:] = [term]
+
+    def type_of(self, declaration: Declaration) -> Type | None:
+        if declaration.type is None and declaration.kind in ("var", "let") and declaration.initializer:
+            if initial := self.by_step.get(declaration.initializer[-1]):
+                return initial.type and concrete(initial.type)
+        return self._evaluator.known_type(declaration)
+
+    def numbers(self, term: Term) -> list[float] | None:
+        """The components of a constant scalar or vector, if they can be worked out."""
+        value: Value | None = None
+        if term.phase is not Phase.RUN:
+            value = self._evaluator.value(self.function.steps[term.steps])
+        try:
+            return None if value is None else [component.number for component in components(value)]
+        except NoValue:
+            return None
+
+    def _type(self, term: Term) -> Type | None:
+        step = term.step
+        if step.operation == "literal":
+            return literal_type(step.text)
+        if step.operation != "name":
+            type = result_type(step, [operand.type for operand in term.operands])
+        elif term.declaration:
+            type = self.type_of(term.declaration)
+        else:
+            type = self._evaluator.named_type(self.function.steps[term.steps])
+        return type if type is None or term.phase is Phase.CONST else concrete(type)
+
+
+def _joined(step: Step, position: int, operands: Sequence[Term], declaration: Declaration | None) -> Term:
+    phase, has_effects = _PHASES.get(declaration.kind, Phase.CONST) if declaration else Phase.CONST, False
+    if step.operation == "call":
+        declaration = operands[0].declaration
+        has_effects = declaration.kind == "fn" if declaration else step.text.startswith(_WITH_EFFECTS)
+    span, first = step.span, position
+    if operands:
+        span = Span(min(span.start, operands[0].span.start), max(span.end, operands[-1].span.end))
+        first = operands[0].steps.start
+        has_effects = has_effects or any(operand.has_effects for operand in operands)
+        phase = Phase.RUN if has_effects else max(operand.phase for operand in operands)
+    return Term(step, operands, declaration, span, slice(first, position + 1), phase, has_effects)
