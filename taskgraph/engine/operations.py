@@ -100,7 +100,7 @@ class Operations:
         if (region := segment.region) is not None:
             segment.region = None
             error = self._outside.index_error(node, region)
-            return error and Failure.of(node, error)
+            return None if error is None else Failure.of(node, error)
         if device.report is None:
             if refusal := self._outside.allocate(block := Block(device.index, "buffer", REPORT_BYTES)):
                 return Failure.of(node, refusal)

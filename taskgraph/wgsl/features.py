@@ -62,7 +62,7 @@ def _passes_min_max(terms: Terms) -> bool:
     """Whether it changes a 64-bit atomic other than by a minimum or a maximum whose result is unused."""
     unused = {each.operands[0] for each in terms.function.statements if each.kind == "call"}
     for step, term in terms.by_step.items():
-        pointer = term.operands[1].type if term.builtin and len(term.operands) > 1 else None
+        pointer = term.arguments[0].type if term.builtin and term.arguments else None
         if isinstance(pointer, Pointer) and isinstance(pointer.target, Atomic) and pointer.target.size == 8:
             is_min_max = step.text in ("atomicMin", "atomicMax") and step in unused
             if not (is_min_max or step.text in ("atomicLoad", "atomicStore")):

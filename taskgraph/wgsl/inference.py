@@ -11,7 +11,9 @@ from taskgraph.wgsl.layout import (
     ABSTRACT_FLOAT,
     BOOL,
     F32,
+    F64,
     I32,
+    I64,
     U32,
     Atomic,
     DeclaredMember,
@@ -96,6 +98,11 @@ def _record(**members: Type) -> Type:
     return Struct("a built-in function's result", declared)
 
 
+def _fraction_and_exponent(types: Sequence[Type]) -> Type:
+    exponent = I64 if F64 in types[0].scalars else I32  # as naga has it
+    return _record(fract=_floating(types), exp=shaped_like(types[0], exponent))
+
+
 def _transposed(types: Sequence[Type]) -> Type:
     matrix = types[0]
     return Matrix(scalar_of(matrix), matrix.rows, matrix.count) if isinstance(matrix, Matrix) else matrix
@@ -141,7 +148,7 @@ _DERIVED_BY_RULE: list[tuple[Callable[[Sequence[Type]], Type], list[str]]] = [
     (lambda types: scalar_of(_floating(types)), _each("determinant distance length")),
     (_transposed, ["transpose"]),
     (lambda types: _record(fract=_floating(types), whole=_floating(types)), ["modf"]),
-    (lambda types: _record(fract=_floating(types), exp=shaped_like(types[0], I32)), ["frexp"]),
+    (_fraction_and_exponent, ["frexp"]),
     (_pointed_at, [*_each("Load Add Sub Max Min And Or Xor Exchange", "atomic"), "workgroupUniformLoad"]),
     (lambda types: _record(old_value=_pointed_at(types), exchanged=BOOL), ["atomicCompareExchangeWeak"]),
 ]

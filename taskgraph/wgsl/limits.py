@@ -19,3 +19,7 @@ MAX_MACRO_TOKENS = 250_000
 
 # Of functions, made to pass pointers: see `mends/pointers.py`. Their text is limited as a shader's is.
 MAX_COPIES = 2000
+
+# On a stack of 8 MiB, wgpu's compiler survived chains of 12,000 operators, and of 5,000 `else if`.
+MAX_EXPRESSION_DEPTH = 10_000
+MAX_BRANCHES = 5_000

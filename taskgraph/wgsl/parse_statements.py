@@ -6,6 +6,7 @@ A local name comes into scope after its declaration, so in `let x = x;` the seco
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from taskgraph.wgsl.limits import MAX_BRANCHES
 from taskgraph.wgsl.parse_expressions import ExpressionParser
 from taskgraph.wgsl.source import Source
 from taskgraph.wgsl.syntax import LOOPS, Declaration, For, Span, Statement, Step
@@ -17,6 +18,7 @@ class StatementParser(ExpressionParser):
         super().__init__(source)
         self.declared: list[str] = []  # the local names in scope, oldest first
         self.statements: list[Statement] = []
+        self.branches = 0  # to wgpu, each `else if` lies within the one before
         self.parent: Statement | None = None
 
     @contextmanager
@@ -86,6 +88,7 @@ class StatementParser(ExpressionParser):
                         self.block(of="continuing")
                     break
                 if of == "continuing" and self.accept_break_if():
+                    self.keep("break", self.previous.offset)
                     self.expression()
                     self.expect(";")
                     break
@@ -120,14 +123,22 @@ class StatementParser(ExpressionParser):
             self.expect(";")
 
     def if_statement(self) -> None:
+        outer = self.branches
         while True:
+            self.branches += 1
+            if self.branches > MAX_BRANCHES:
+                problem = (
+                    f"`else if` chains are limited to {MAX_BRANCHES:,} branches; use a switch or a table"
+                )
+                raise self.module.source.error(self.previous.offset, problem)
             self.expression()
             self.block()
             if not self.accept("else"):
-                return
+                break
             if not self.accept("if"):
                 self.block()
-                return
+                break
+        self.branches = outer
 
     def switch_statement(self) -> None:
         self.expression()
@@ -155,6 +166,7 @@ class StatementParser(ExpressionParser):
             in_header = self.statements[header:]
             if loop.kind == "while":
                 self.expression()
+            loop.has_condition = loop.kind == "while" or bool(parts and parts[1])
             body = self.block(of=loop.kind)
         if parts:
             whole = For(loop.span, *parts, body)

@@ -85,6 +85,7 @@ class Statement:
     declaration: Declaration | None = None
     operands: tuple[Step, ...] = ()  # the last step of the target and of the value, or of the call
     header_of: For | None = None
+    has_condition: bool = False
 
     def enclosing(self) -> Iterator[Statement]:
         statement = self

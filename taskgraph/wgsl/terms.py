@@ -7,6 +7,7 @@ from enum import IntEnum
 from taskgraph.wgsl.evaluate import Evaluator
 from taskgraph.wgsl.inference import result_type
 from taskgraph.wgsl.layout import Type
+from taskgraph.wgsl.predeclared import GENERATORS, TYPES
 from taskgraph.wgsl.syntax import Declaration, Module, Span, Step
 from taskgraph.wgsl.values import NoValue, Value, components, concrete, literal_type
 
@@ -44,6 +45,26 @@ class Term:
         """The name of the built-in function or type that it calls."""
         return self.step.text if self.step.operation == "call" and self.declaration is None else None
 
+    @property
+    def arguments(self) -> Sequence["Term"]:
+        """Those of a call or an operator."""
+        return (
+            self.operands[1:]
+            if self.step.operation == "call"
+            else ()
+            if self.step.operation == "name"
+            else self.operands
+        )
+
+    @property
+    def constructs(self) -> bool:
+        """Whether it calls a type."""
+        if self.step.operation != "call" or self.builtin == "bitcast":
+            return False
+        if self.declaration:
+            return self.declaration.kind != "fn"
+        return self.step.text in TYPES or self.step.text in GENERATORS
+
 
 class Terms:
     """Those of one function. Operands come before what takes them."""
@@ -58,11 +79,11 @@ class Terms:
             term.type = self._type(term)
             stack[first:] = [term]
 
-    def type_of(self, declaration: Declaration) -> Type | None:
-        if declaration.type is None and declaration.kind in ("var", "let") and declaration.initializer:
-            if initial := self.by_step.get(declaration.initializer[-1]):
-                return initial.type and concrete(initial.type)
-        return self._evaluator.known_type(declaration)
+    def initial(self, declaration: Declaration | None) -> Term | None:
+        """The initializer of a declaration in this function."""
+        return (
+            self.by_step.get(declaration.initializer[-1]) if declaration and declaration.initializer else None
+        )
 
     def numbers(self, term: Term) -> list[float] | None:
         """The components of a constant scalar or vector, if they can be worked out."""
@@ -81,7 +102,8 @@ class Terms:
         if step.operation != "name":
             type = result_type(step, [operand.type for operand in term.operands])
         elif term.declaration:
-            type = self.type_of(term.declaration)
+            initial = self.initial(term.declaration) if term.declaration.type is None else None
+            type = initial.type if initial else self._evaluator.known_type(term.declaration)
         else:
             type = self._evaluator.named_type(self.function.steps[term.steps])
         return type if type is None or term.phase is Phase.CONST else concrete(type)

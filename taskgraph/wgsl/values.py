@@ -110,6 +110,12 @@ def scalar_of(type: Type) -> Scalar:
     return next(iter(type.scalars))
 
 
+def scalar_in(type: Type | None) -> Scalar | None:
+    """That of a scalar or a vector."""
+    type = type.element if isinstance(type, Vector) else type
+    return type if isinstance(type, Scalar) else None
+
+
 def common_type(types: Sequence[Type]) -> Type:
     """The one to which the others convert: concrete before abstract, and float before integer."""
     if not types:

@@ -1,7 +1,7 @@
 """Shaders, and ways to build them, that several test files share."""
 
 from taskgraph.wgsl import read_interface
-from taskgraph.wgsl.mends import ONLY_FOR_OPENGL, mend
+from taskgraph.wgsl.mends import mend
 from taskgraph.wgsl.source import sendable
 
 MAIN = "@compute @workgroup_size(1) fn main() {}"
@@ -81,7 +81,7 @@ def with_body(body, declarations=""):
 
 def code_of(interface):
     """The text that wgpu gets on Vulkan."""
-    return sendable(mend(interface, without=ONLY_FOR_OPENGL).source.text)
+    return sendable(mend(interface, "Vulkan").source.text)
 
 
 def binding_of(type, declarations=""):

@@ -13,6 +13,7 @@ import wgpu
 
 from taskgraph.backends.adapter import Adapter
 from taskgraph.errors import DeviceError, UsageError
+from taskgraph.wgsl.mends import Target
 
 MAPPABLE = "mappable-primary-buffers"
 
@@ -56,6 +57,12 @@ def open_device(choice: object, waves: bool | None) -> tuple[Any, Adapter, bool]
             logger.removeFilter(_is_not_about_mappable)
     index = next((adapter.index for adapter, other in found if other is native), 0)
     return device, _describe(native.info, device, index), False
+
+
+def shader_target(adapter: Adapter) -> Target:
+    if adapter.backend == "Vulkan":
+        return "lavapipe" if "llvmpipe" in adapter.name else "Vulkan"
+    return "OpenGL" if adapter.backend.startswith("OpenGL") else "other"
 
 
 def cuts_loops_short(device: Any) -> bool:

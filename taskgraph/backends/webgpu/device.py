@@ -19,7 +19,7 @@ from taskgraph.backends.limits import PARAMETER_BYTES, Limits
 from taskgraph.backends.mailbox import NATIVE, Doorbell
 from taskgraph.backends.protocol import Report
 from taskgraph.backends.webgpu import native
-from taskgraph.backends.webgpu.adapters import MAPPABLE, OPENGL, cuts_loops_short, open_device
+from taskgraph.backends.webgpu.adapters import MAPPABLE, OPENGL, cuts_loops_short, open_device, shader_target
 from taskgraph.backends.webgpu.bindings import Bindings, Record, release
 from taskgraph.backends.webgpu.encoder import SCRATCH_BYTES, Encoder
 from taskgraph.backends.webgpu.lists import Executor, Lists, StagingRecord
@@ -84,7 +84,7 @@ class WebGpuDevice:
             kind = DeviceLostError if is_loss(error) else DeviceError
             raise kind(f"cannot use {self.adapter}: {str(error).splitlines()[-1].strip()}") from error
         alignment = self.limits.value_alignment
-        self._pipelines = Pipelines(self.device, self._exclusive, opengl)
+        self._pipelines = Pipelines(self.device, self._exclusive, shader_target(self.adapter))
         self._bindings = Bindings(self._pipelines, self._handles, self._values, alignment)
         self._encoder = Encoder(self._bindings, self._handles, self._values, scratch, alignment)
         self._stamps: Stamps | None = None

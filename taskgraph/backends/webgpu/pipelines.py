@@ -15,7 +15,7 @@ from taskgraph.backends.webgpu import native
 from taskgraph.errors import ShaderError
 from taskgraph.graph.launches import Shader
 from taskgraph.wgsl import Binding
-from taskgraph.wgsl.mends import ONLY_FOR_OPENGL, Code, mend
+from taskgraph.wgsl.mends import Code, Target, mend
 from taskgraph.wgsl.source import Source, sendable
 
 _EXCERPT = re.compile(r" *┌─ .*:(?P<line>\d+):(?P<column>\d+)\n(?P<lines>(?:[ \d]*[│·].*\n?)*)")
@@ -37,17 +37,14 @@ class Pipeline:
 
 
 class Pipelines:
-    def __init__(self, device: Any, exclusive: AbstractContextManager[object], opengl: bool) -> None:
-        self._device, self._exclusive = device, exclusive
-        self._needless = frozenset() if opengl else ONLY_FOR_OPENGL
+    def __init__(self, device: Any, exclusive: AbstractContextManager[object], target: Target) -> None:
+        self._device, self._exclusive, self._target = device, exclusive, target
         self._modules: dict[str, tuple[Any, Code]] = {}
         self.compiled: dict[str, Pipeline] = {}
 
     def module(self, kernel: Shader) -> tuple[Any, Code]:
         if kernel.key not in self._modules:
-            code = mend(
-                kernel.interface, checked=kernel.checked, folded=kernel.folded, without=self._needless
-            )
+            code = mend(kernel.interface, self._target, checked=kernel.checked, folded=kernel.folded)
             try:
                 module = native.create_shader_module(
                     self._device, sendable(code.source.text), _label(kernel), kernel.bounded_loops

@@ -5,57 +5,99 @@ and the next pass parses their result. A shader in which none finds anything sta
 """
 
 import re
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import count
+from typing import Literal
 
 from taskgraph.wgsl.interface import Interface
-from taskgraph.wgsl.mends import arithmetic, declarations, entry, indices, names, pointers, variables
+from taskgraph.wgsl.mends import (
+    arithmetic,
+    builtins,
+    constants,
+    control,
+    declarations,
+    entry,
+    gaps,
+    indices,
+    names,
+    pointers,
+    refusals,
+    variables,
+)
 from taskgraph.wgsl.mends.indices import REPORT_BYTES
 from taskgraph.wgsl.mends.rewriter import Code, Job, Rewriter
 
-__all__ = ["ONLY_FOR_OPENGL", "REPORT_BYTES", "Code", "index_error", "mend"]
+__all__ = ["REPORT_BYTES", "Code", "Target", "index_error", "mend"]
 
 Mend = Callable[[Rewriter], None]
+Target = Literal["Vulkan", "lavapipe", "OpenGL", "other"]
 
-_DECLARATIONS: list[Mend] = [
+FIRST_PASS: list[Mend] = [
+    refusals.deep_expression,
     declarations.unsupported_syntax,
     declarations.binding_numbers,
     declarations.uniform_matrix,
     declarations.inherited_alignment,
+    names.shadowing_in_continuing,
+    control.endless_loop,
 ]
-_PASSES: list[list[Mend]] = [
+LATER_PASSES: list[list[Mend]] = [
     [indices.check_indices],
+    [declarations.array_aliases, constants.override_expression],
     [pointers.pointer_arguments],
     [
-        arithmetic.refuse_f64_functions,
+        refusals.f64_functions,
+        refusals.unsigned_sign,
+        refusals.f16_overflow,
         arithmetic.signed_remainder,
         arithmetic.division_by_zero,
         arithmetic.float_to_integer,
-        indices.clamp_indices,
+        arithmetic.widening,
+        builtins.wide_bit_functions,
+        builtins.signed_packing,
+        builtins.constant_unpacking,
+        builtins.resizing_bitcast,
+        builtins.f16_frexp,
+        builtins.unsigned_abs,
+        builtins.rough_asin,
+        builtins.missing_parentheses,
+        constants.constant_let,
+        constants.constant_vector,
+        constants.constant_function,
+        control.continue_in_switches,
+        control.let_in_continuing,
+        gaps.explicit_layout,
+        indices.unchecked_index,
+        indices.wide_index,
         variables.variable_in_loop,
         entry.workgroup_memory,
     ],
     [entry.unfold_grid],
 ]
-ONLY_FOR_OPENGL = frozenset({arithmetic.division_by_zero, arithmetic.float_to_integer, indices.clamp_indices})
+_ONLY_FOR: dict[Mend, tuple[Target, ...]] = {
+    arithmetic.division_by_zero: ("OpenGL",),
+    arithmetic.float_to_integer: ("OpenGL",),
+    builtins.constant_unpacking: ("lavapipe",),
+    builtins.unsigned_abs: ("OpenGL",),
+    builtins.rough_asin: ("OpenGL",),
+    builtins.missing_parentheses: ("OpenGL",),
+    control.continue_in_switches: ("OpenGL",),
+    control.let_in_continuing: ("OpenGL", "other"),  # wgpu's tracker has it on Metal and DirectX too
+    gaps.explicit_layout: ("OpenGL",),
+    indices.unchecked_index: ("OpenGL",),
+}
 
 
 @lru_cache(maxsize=128)
-def mend(
-    interface: Interface,
-    *,
-    checked: bool = False,
-    folded: bool = False,
-    without: frozenset[Mend] = frozenset(),
-) -> Code:
+def mend(interface: Interface, target: Target, *, checked: bool = False, folded: bool = False) -> Code:
     """Raises ShaderError for what cannot be mended."""
     job = Job(interface, _free_prefix(interface.source.text), checked, folded)
-    declared = _after(_first_pass(job), _DECLARATIONS, without)
+    declared = _after(_first_pass(job), FIRST_PASS, target)
     plain = declared.code
-    rewriter = renamed = _after(declared, [names.rename_predeclared], without)
-    for mends in _PASSES:
-        rewriter = _after(rewriter, mends, without)
+    rewriter = renamed = _after(declared, [names.rename_predeclared], target)
+    for mends in LATER_PASSES:
+        rewriter = _after(rewriter, mends, target)
     return plain if rewriter is renamed else rewriter.code
 
 
@@ -73,9 +115,9 @@ def _first_pass(job: Job) -> Rewriter:
     return Rewriter(Code(job.interface.source, job.interface.entry_point, job.interface.constants), job)
 
 
-def _after(rewriter: Rewriter, mends: Iterable[Mend], without: Container[Mend]) -> Rewriter:
+def _after(rewriter: Rewriter, mends: Iterable[Mend], target: Target) -> Rewriter:
     for each in mends:
-        if each not in without:
+        if target in _ONLY_FOR.get(each, [target]):
             each(rewriter)
     return Rewriter(rewriter.result(), rewriter.job) if rewriter.has_changes else rewriter
 

@@ -1,18 +1,17 @@
 """Operators and conversions that wgpu gets wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from taskgraph.wgsl.inference import TRANSCENDENTAL
-from taskgraph.wgsl.layout import F64, Scalar, Type, Vector
+from taskgraph.wgsl.layout import I32, I64, U32, U64, Scalar, Type
 from taskgraph.wgsl.mends.assignments import spell_out
 from taskgraph.wgsl.mends.rewriter import Rewriter
 from taskgraph.wgsl.terms import Phase, Term, Terms
-from taskgraph.wgsl.values import shaped_like
+from taskgraph.wgsl.values import scalar_in, shaped_like
 
 Body = Callable[[Type, Scalar, list[float] | None], str | None]
-"""Gives statements on `a` and `b`, of one type, if the operator needs them. It gets b's value, if constant."""
+"""Statements on `a` and `b`, which have one type, if the operator needs any. It gets a constant b's value."""
 
 
 def signed_remainder(rewriter: Rewriter) -> None:
@@ -49,39 +48,30 @@ def _safe_divisor(type: Type, scalar: Scalar) -> str:
 
 def float_to_integer(rewriter: Rewriter) -> None:
     """WGSL clamps to the range that both types can hold."""
-    for _, term in rewriter.terms():
-        if term.phase is not Phase.RUN or len(term.operands) != 2 or not constructs(term):
-            continue
-        argument = term.operands[1]
-        source, target = scalar_in(argument.type), scalar_in(term.type)
-        if source and target and source.is_float and target.is_integer:
+    for argument, source, target in _conversions(rewriter):
+        if source.is_float and target.is_integer:
             highest = np.nextafter(source.dtype.type(target.range.stop), source.dtype.type(0))
             type, low, high = argument.type, float(target.range.start), float(highest)
             definition = f"(x: {type}) -> {type} {{ return clamp(x, {type}({low}), {type}({high})); }}"
-            rewriter.wrap(argument, rewriter.helper(term.span.start, "in_range", definition))
+            rewriter.wrap(argument, rewriter.helper(argument.span.start, "in_range", definition))
 
 
-def refuse_f64_functions(rewriter: Rewriter) -> None:
+def widening(rewriter: Rewriter) -> None:
+    """naga extends an integer to 64 bits by the sign of the new type, not by its own."""
+    for argument, source, target in _conversions(rewriter):
+        if argument.type and (source, target) in ((I32, U64), (U32, I64)):
+            wide = shaped_like(argument.type, I64 if source is I32 else U64)
+            definition = f"(x: {argument.type}) -> {wide} {{ return {wide}(x); }}"
+            rewriter.wrap(argument, rewriter.helper(argument.span.start, "widened", definition))
+
+
+def _conversions(rewriter: Rewriter) -> Iterator[tuple[Term, Scalar, Scalar]]:
+    """What is converted while the kernel runs, from which scalar, and to which."""
     for _, term in rewriter.terms():
-        if term.builtin in TRANSCENDENTAL and term.phase is Phase.RUN and scalar_in(term.type) is F64:
-            raise rewriter.error(
-                term,
-                f"no device has '{term.builtin}' for f64, and wgpu would give a wrong value: convert the "
-                f"argument to f32 if that is precise enough, or write the function from + - * / and sqrt",
-            )
-
-
-def constructs(term: Term) -> bool:
-    """Whether it calls a type."""
-    is_alias = term.declaration is not None and term.declaration.kind != "fn"
-    is_type = term.builtin is not None and term.builtin != "bitcast" and term.operands[0].type is not None
-    return term.step.operation == "call" and (is_alias or is_type)
-
-
-def scalar_in(type: Type | None) -> Scalar | None:
-    """Of a scalar or a vector."""
-    type = type.element if isinstance(type, Vector) else type
-    return type if type and type.__class__ is Scalar else None  # type: ignore[return-value]
+        if term.phase is Phase.RUN and term.constructs and len(term.arguments) == 1:
+            (argument,) = term.arguments
+            if (source := scalar_in(argument.type)) and (target := scalar_in(term.type)):
+                yield argument, source, target
 
 
 def _replace_operator(rewriter: Rewriter, symbol: str, stem: str, body: Body) -> None:

@@ -1,5 +1,6 @@
 """Directives and declarations that wgpu refuses or misplaces."""
 
+from taskgraph.wgsl.layout import Repeated, Scalar
 from taskgraph.wgsl.mends.rewriter import Rewriter
 from taskgraph.wgsl.syntax import Span
 
@@ -33,3 +34,19 @@ def inherited_alignment(rewriter: Rewriter) -> None:
     for member, alignment in rewriter.evaluator.inherited_alignments.items():
         span = Span(member.offset, member.offset + len(member.name))
         rewriter.rewrites.replace(span, f"@align({alignment}) ", span)
+
+
+def array_aliases(rewriter: Rewriter) -> None:
+    """To naga, an array with an alias in it is another type than the same array spelled out."""
+    module, evaluator = rewriter.module, rewriter.evaluator
+    aliases = {
+        each: evaluator.known_type(each) for each in module.declarations.values() if each.kind == "alias"
+    }
+    spelled = {alias: type for alias, type in aliases.items() if isinstance(type, Scalar | Repeated)}
+    steps = list(module.steps()) if spelled else []
+    has_fixed_array = any(
+        step.text == "array" and step.arity != 1 for step in steps if step.operation == "name"
+    )
+    for step in steps if has_fixed_array else ():
+        if (alias := module.resolve(step)) in spelled:
+            rewriter.rewrites.replace(Span(step.offset, step.offset + len(step.text)), f"{spelled[alias]} ")

@@ -15,12 +15,29 @@ _REPORT = struct.Struct("<4I")
 REPORT_BYTES = _REPORT.size
 
 
-def clamp_indices(rewriter: Rewriter) -> None:
-    """naga leaves this to OpenGL's driver, which looks only after buffers."""
+def unchecked_index(rewriter: Rewriter) -> None:
+    """naga leaves the check to OpenGL's driver, which does not look after workgroup memory."""
+    for base, index, array in _dynamic_indices(rewriter):
+        if not array.runtime_sized and _may_be_shared(base):
+            _clamp(rewriter, index, array)
+
+
+def wide_index(rewriter: Rewriter) -> None:
+    """naga checks one of 64 bits against a length of 32."""
     for _, index, array in _dynamic_indices(rewriter):
-        if not array.runtime_sized:
-            definition = f"(i: {_type(index)}) -> u32 {{ return min(u32(i), {array.count - 1}u); }}"
-            rewriter.wrap(index, rewriter.helper(index.span.start, "clamped", definition))
+        if not array.runtime_sized and _type(index).size == 8:
+            _clamp(rewriter, index, array)
+
+
+def _may_be_shared(term: Term) -> bool:
+    while term.step.operation in ("member", "index", "unary"):
+        term = term.operands[0]
+    return isinstance(term.type, Pointer) or bool(term.declaration and term.declaration.space == "workgroup")
+
+
+def _clamp(rewriter: Rewriter, index: Term, array: Repeated) -> None:
+    definition = f"(i: {_type(index)}) -> u32 {{ return min(u32(i), {array.count - 1}u); }}"
+    rewriter.wrap(index, rewriter.helper(index.span.start, "clamped", definition))
 
 
 def check_indices(rewriter: Rewriter) -> None:

@@ -1,4 +1,4 @@
-"""Renames what the user has given a name of WGSL's own, such as `select`, since the mends use those."""
+"""Gives declarations new names."""
 
 from dataclasses import replace
 
@@ -8,30 +8,40 @@ from taskgraph.wgsl.predeclared import GENERATORS, TYPES
 from taskgraph.wgsl.syntax import Declaration, Span
 
 _PREDECLARED = {*FUNCTIONS, *GENERATORS, *TYPES, "atomic", "ptr", "function", "private", "read_write"}
-_USED_IN_FUNCTIONS = {"arrayLength"}
+_USED_IN_FUNCTIONS = {"arrayLength", "array", "u32"}
 """Mends put everything else into functions of their own, where no local name hides it."""
 
 
 def rename_predeclared(rewriter: Rewriter) -> None:
-    module, names = rewriter.module, dict[Declaration, str]()
-
-    def rename(declaration: Declaration, offset: int) -> None:
-        is_global = module.declarations.get(declaration.name) is declaration
-        if declaration.name in (_PREDECLARED if is_global else _USED_IN_FUNCTIONS):
-            if declaration not in names:
-                names[declaration] = rewriter.new_name(declaration.name)
-            rewriter.rewrites.replace(Span(offset, offset + len(declaration.name)), names[declaration])
-
-    for outer in module.declarations.values():
-        for declaration in (outer, *outer.parameters, *(each.declaration for each in outer.statements)):
-            if declaration:
-                rename(declaration, declaration.offset)
-    for step in module.steps():
-        if declaration := module.resolve(step):
-            rename(declaration, step.offset)
+    """The mends use WGSL's own names, which the user's must not hide."""
+    outer = rewriter.module.declarations.values()
+    inner = [parameter for function in outer for parameter in function.parameters]
+    inner += [each.declaration for function in outer for each in function.statements if each.declaration]
+    hiding = [each for each in outer if each.name in _PREDECLARED]
+    names = _rename(rewriter, hiding + [each for each in inner if each.name in _USED_IN_FUNCTIONS])
     overrides = {each.name: name for each, name in names.items() if each.kind == "override"}
     rewriter.code = replace(
         rewriter.code,
         entry_point=names.get(rewriter.entry, rewriter.entry.name),
         constants={overrides.get(key, key): value for key, value in rewriter.code.constants.items()},
     )
+
+
+def shadowing_in_continuing(rewriter: Rewriter) -> None:
+    """naga takes a `continuing` block to share its scope with the loop's body."""
+    statements = [each for function in rewriter.module.declarations.values() for each in function.statements]
+    declared = [(each.parent, each.declaration) for each in statements if each.parent and each.declaration]
+    taken = {(parent, local.name) for parent, local in declared}
+    inner = [(parent, local) for parent, local in declared if parent.kind == "continuing"]
+    _rename(rewriter, [local for parent, local in inner if (parent.parent, local.name) in taken])
+
+
+def _rename(rewriter: Rewriter, declarations: list[Declaration]) -> dict[Declaration, str]:
+    names = {each: rewriter.new_name(each.name) for each in declarations}
+    mentions = [(each, each.offset) for each in declarations]
+    for step in rewriter.module.steps() if names else ():
+        if (declaration := rewriter.module.resolve(step)) and declaration in names:
+            mentions.append((declaration, step.offset))
+    for declaration, offset in mentions:
+        rewriter.rewrites.replace(Span(offset, offset + len(declaration.name)), names[declaration])
+    return names

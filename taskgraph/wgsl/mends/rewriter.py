@@ -68,6 +68,12 @@ class Rewriter:
         """Those that the entry point reaches. wgpu compiles no others."""
         return {each: Terms(self.module, self.evaluator, each) for each in self.reached if each.kind == "fn"}
 
+    @cached_property
+    def everything(self) -> list[Terms]:
+        """Also those of constants, and of functions that are never called."""
+        declarations = self.module.declarations.values()
+        return [self.functions.get(each) or Terms(self.module, self.evaluator, each) for each in declarations]
+
     @property
     def has_changes(self) -> bool:
         return bool(self.rewrites or self.added)
@@ -92,11 +98,11 @@ class Rewriter:
         """A declaration at the end of the module, made for the text at `place`."""
         self.added += Rewrites(self.code.source).applied(("\n", *parts), place)
 
-    def helper(self, place: int, stem: str, definition: str) -> str:
-        """The name of a function, given all that follows its name. Equal ones are added once."""
+    def helper(self, place: int, stem: str, definition: str, keyword: str = "fn") -> str:
+        """The name of a declaration, given all that follows its name. Equal ones are added once."""
         if definition not in self._helpers:
             self._helpers[definition] = self.new_name(stem)
-            self.add(place, f"fn {self._helpers[definition]}{definition}")
+            self.add(place, f"{keyword} {self._helpers[definition]}{definition}")
         return self._helpers[definition]
 
     def wrap(self, term: Term, function: str) -> None:

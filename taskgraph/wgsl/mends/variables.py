@@ -34,7 +34,8 @@ def zeroing_statements(rewriter: Rewriter, invocation: str) -> list[str]:
             # A constant number of turns lets the driver unroll the loop.
             statements.append(
                 f"for (var {turn} = 0u; {turn} < {-(-count // invocations)}u; {turn}++) {{ "
-                f"let {index} = {turn} * {invocations}u + {invocation}; if {index} < {count}u {{ {store} }} }}"
+                f"let {index} = {turn} * {invocations}u + {invocation}; "
+                f"if {index} < {count}u {{ {store} }} }}"
             )
     return statements
 

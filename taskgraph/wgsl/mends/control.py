@@ -1,0 +1,78 @@
+"""Control flow that naga gets wrong."""
+
+from itertools import takewhile
+
+from taskgraph.wgsl.layout import Pointer
+from taskgraph.wgsl.mends.rewriter import Rewriter
+from taskgraph.wgsl.rewriting import Part
+from taskgraph.wgsl.syntax import LOOPS, Declaration, Span, Statement
+from taskgraph.wgsl.terms import Term, Terms
+
+
+def endless_loop(rewriter: Rewriter) -> None:
+    """naga wants a `return` after a loop that only a `return` can end."""
+    for function in (each for each in rewriter.module.declarations.values() if each.type and each.statements):
+        assert function.type is not None
+        breaks = [each.parent for each in function.statements if each.kind == "break" and each.parent]
+        left = {each.parent if each.kind == "continuing" else each for each in breaks}
+        for loop in function.statements:
+            if loop.kind in LOOPS and not loop.has_condition and loop not in left:
+                rewriter.rewrites.replace(loop.span, loop.span, " return ", function.type[-1].span, "();")
+
+
+def continue_in_switches(rewriter: Rewriter) -> None:
+    """From within two switches it acts as a `break`. So it sets a flag, and breaks out of each in turn."""
+    flags: dict[Statement, str] = {}
+    for _, statement in rewriter.statements():
+        if statement.kind != "continue":
+            continue
+        switches = list(takewhile(lambda each: each.kind == "switch", statement.enclosing()))
+        if len(switches) < 2:
+            continue
+        *inner, outermost = switches
+        if outermost not in flags:
+            flags[outermost] = rewriter.new_name("continues")
+        flag, replace = flags[outermost], rewriter.rewrites.replace
+        replace(statement.span, f"{flag} = true; break")
+        replace(outermost.span, f"var {flag} = false; ", outermost.span, f" if {flag} {{ continue; }}")
+        for switch in inner:
+            replace(switch.span, switch.span, f" if {flag} {{ break; }}")
+
+
+def let_in_continuing(rewriter: Rewriter) -> None:
+    """A `let` of the loop's body is evaluated again where `continuing` uses it. A `var` is not."""
+    for terms in rewriter.functions.values():
+        statements = terms.function.statements
+        continuing = {each.parent: each.span for each in statements if each.kind == "continuing"}
+        lets = {
+            each.declaration: each for each in statements if each.kind == "let" and each.parent in continuing
+        }
+        needed: set[Declaration | None] = set()
+        for term in terms.by_step.values():
+            if term.declaration in lets and term.span.start > continuing[lets[term.declaration].parent].start:
+                needed.add(term.declaration)
+        for declaration, statement in reversed(lets.items()):
+            if declaration and declaration in needed:
+                needed.add(_keep(rewriter, terms, statement, declaration))
+
+
+def _keep(rewriter: Rewriter, terms: Terms, statement: Statement, let: Declaration) -> Declaration | None:
+    """A pointer cannot be in a variable, but its indices can. Returns what that pointer starts from."""
+    term, start = terms.initial(let), statement.span.start
+    assert term is not None
+    if not isinstance(term.type, Pointer):
+        rewriter.rewrites.replace(Span(start, start + len("let")), "var")
+        return None
+    indices: list[Term] = []
+    while term.step.operation != "name":
+        indices = [*term.operands[1:], *indices]
+        term = term.operands[0]
+    earlier: list[Part] = []
+    rest: list[Part] = []
+    for index in indices:
+        name = rewriter.new_name("index")
+        earlier += f"var {name} = ", index.span, "; "
+        rest += Span(start, index.span.start), name
+        start = index.span.end
+    rewriter.rewrites.expand(statement, earlier, *rest, Span(start, statement.span.end))
+    return term.declaration

@@ -1,0 +1,75 @@
+"""naga's GLSL ignores @size and @align, so a struct gets members that fill the gaps instead."""
+
+from taskgraph.wgsl.layout import Repeated, Struct, Type, round_up
+from taskgraph.wgsl.mends.rewriter import Rewriter
+from taskgraph.wgsl.rewriting import Part, listed
+from taskgraph.wgsl.syntax import Declaration, Span
+
+_MOST_SINGLE_WORDS = 64  # a uniform cannot hold an array of words, but its gaps are seldom longer
+
+
+def explicit_layout(rewriter: Rewriter) -> None:
+    fillers: dict[Type | None, list[list[str]]] = {}
+    uniform, storage = _structs_in(rewriter, "uniform"), _structs_in(rewriter, "storage")
+    for declaration in (each for each in rewriter.module.declarations.values() if each.kind == "struct"):
+        struct = rewriter.evaluator.known_type(declaration)
+        if not isinstance(struct, Struct) or not (struct in uniform or struct in storage):
+            continue
+        sizes = plain = [member.type.size for member in struct.members]
+        if struct in uniform:  # where a struct always takes a multiple of 16 bytes
+            sizes = [
+                round_up(each.size, 16 if isinstance(each, Struct) else 1) for _, each, _ in struct.members
+            ]
+        if struct in storage and sizes != plain and any(_fillers(struct, plain)):
+            raise rewriter.code.source.error(
+                declaration.offset,
+                f"on OpenGL, wgpu cannot lay out '{struct}' both in a uniform and in storage: "
+                "fill its gaps with members, in place of @size and @align",
+            )
+        if any(after := _fillers(struct, sizes)):
+            fillers[struct] = after
+            _redeclare(rewriter, declaration, sizes, after)
+    for terms in rewriter.everything if fillers else ():
+        for term in (each for each in terms.by_step.values() if each.constructs and each.type in fillers):
+            for argument, types in zip(term.arguments, fillers[term.type], strict=False):
+                rewriter.rewrites.replace(argument.span, argument.span, *(f", {each}()" for each in types))
+
+
+def _structs_in(rewriter: Rewriter, space: str) -> set[Type]:
+    """Those that the bindings of an address space hold. Immediates are laid out as storage is."""
+    variables = [each for each in rewriter.module.declarations.values() if each.kind == "var"]
+    spaces = (space, "immediate") if space == "storage" else (space,)
+    pending = [rewriter.evaluator.known_type(each) for each in variables if each.space in spaces]
+    found: set[Type] = set()
+    while pending:
+        if isinstance(type := pending.pop(), Repeated):
+            pending.append(type.element)
+        elif isinstance(type, Struct) and type not in found:
+            found.add(type)
+            pending += [member.type for member in type.members]
+    return found
+
+
+def _fillers(struct: Struct, sizes: list[int]) -> list[list[str]]:
+    """The types to put after each member, where the next would not otherwise lie at its offset."""
+    following = [(member.offset, member.type.natural_alignment) for member in struct.members[1:]]
+    following.append((0, 1) if struct.runtime_sized else (struct.size, struct.natural_alignment))
+    fillers = []
+    for member, size, (start, alignment) in zip(struct.members, sizes, following, strict=True):
+        end = member.offset + size
+        words = (start - end) // 4 if start > round_up(end, alignment) else 0
+        fillers.append(["u32"] * words if words <= _MOST_SINGLE_WORDS else [f"array<u32, {words}>"])
+    return fillers
+
+
+def _redeclare(rewriter: Rewriter, struct: Declaration, sizes: list[int], fillers: list[list[str]]) -> None:
+    members: list[tuple[Part, ...]] = []
+    for member, size, types in zip(struct.members, sizes, fillers, strict=True):
+        assert member.type is not None
+        type = rewriter.evaluator.named_type(member.type)
+        attribute = f"@size({size}) " if type and size != type.size else ""
+        members.append((f"{attribute}{member.name}: ", member.type[-1].span))
+        members += [(f"{rewriter.new_name('gap')}: {each}",) for each in types]
+    rewriter.rewrites.replace(
+        Span(struct.start, struct.end), f"struct {struct.name} {{ ", *listed(members), " }"
+    )
