@@ -129,6 +129,6 @@ def cases():
         for case in topic.cases():
             code = case.body.removeprefix("return ").removesuffix(";")
             has_literal = re.search(r"\b\d", code) and not case.name.startswith("pack")
-            is_repeat = re.search(r"\[vec3<u32>|mat3x3|mat2x4", case.name)
+            is_repeat = re.search(r"\[vec3<u32>|mat2x4", case.name)
             if ";" not in code and not (has_literal or is_repeat or case.features):
                 yield on_literals(case, code)

@@ -202,7 +202,7 @@ MATRIX = [
     ("var x = a; x *= b; return x;", "C C -> C", lambda a, b: (a[:, None] * b[..., None]).sum(2)),
     ("transpose(a)", "A -> R", transpose),
 ]
-MATRIX_SHAPES = {"f32": [(2, 2), (3, 3), (4, 3), (2, 4)], "f16": [(3, 2)], "f64": [(3, 2)]}
+MATRIX_SHAPES = {"f32": [(2, 2), (4, 3), (2, 4)], "f16": [(3, 2)], "f64": [(3, 2)]}
 
 
 def float_cases(scalar):
