@@ -17,7 +17,7 @@ from taskgraph.wgsl.parse_module import parse
 from taskgraph.wgsl.preprocess import preprocess
 from taskgraph.wgsl.resources import free_numbers, read_bindings
 from taskgraph.wgsl.source import File, Source, shorten
-from taskgraph.wgsl.syntax import LOOPS, Declaration, Module, Statement
+from taskgraph.wgsl.syntax import Declaration, Module, Statement
 
 _WORKGROUP_GRANULE = 16
 
@@ -82,7 +82,7 @@ def interface_of(
         features=needed_features(module, evaluator),
         workgroup_bytes=workgroup_bytes,
         private_bytes=_private_bytes(reached, statements, evaluator),
-        has_loops=any(statement.kind in LOOPS for statement in statements),
+        has_loops=any(statement.loop for statement in statements),
         report=Binding("the report", 0, next(free), "storage", True, True, Vector(U32, 4)),
         grid=Binding("the grid", 0, next(free), "uniform", False, True, Vector(U32, 3)),
     )

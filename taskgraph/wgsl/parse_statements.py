@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from taskgraph.wgsl.limits import MAX_BRANCHES
 from taskgraph.wgsl.parse_expressions import ExpressionParser
 from taskgraph.wgsl.source import Source
-from taskgraph.wgsl.syntax import LOOPS, Declaration, For, Span, Statement, Step
+from taskgraph.wgsl.syntax import Declaration, Loop, Span, Statement, Step
 from taskgraph.wgsl.tokens import ASSIGNMENTS, END, NAME, TEMPLATE_END, TEMPLATE_START
 
 
@@ -110,7 +110,7 @@ class StatementParser(ExpressionParser):
         elif self.token.kind == "switch":
             with self.enclosing():
                 self.switch_statement()
-        elif self.token.kind in LOOPS:
+        elif self.token.kind in ("for", "loop", "while"):
             self.loop_statement()
         else:
             if self.accept("const_assert") or (self.accept("return") and self.token.kind != ";"):
@@ -160,18 +160,18 @@ class StatementParser(ExpressionParser):
                 return
 
     def loop_statement(self) -> None:
-        with self.enclosing() as loop, self.scope():
-            header = len(self.statements)
-            parts = self.for_header() if loop.kind == "for" else None
-            in_header = self.statements[header:]
-            if loop.kind == "while":
+        with self.enclosing() as statement, self.scope():
+            first = len(self.statements)
+            initializer, condition, update = (
+                self.for_header() if statement.kind == "for" else (None, None, None)
+            )
+            for each in self.statements[first:]:
+                each.header_of, each.parent = statement, statement.parent
+            if statement.kind == "while":
+                start = self.token.offset
                 self.expression()
-            loop.has_condition = loop.kind == "while" or bool(parts and parts[1])
-            body = self.block(of=loop.kind)
-        if parts:
-            whole = For(loop.span, *parts, body)
-            for statement in in_header:
-                statement.header_of, statement.parent = whole, loop.parent
+                condition = self.since(start)
+            statement.loop = Loop(initializer, condition, update, self.block(of=statement.kind))
 
     def for_header(self) -> tuple[Span | None, Span | None, Span | None]:
         self.expect("(")

@@ -27,10 +27,10 @@ class Rewrites:
     def expand(self, statement: Statement, earlier: Sequence[Part], *parts: Part) -> None:
         """Replace a statement, and put others before it. In a header, that turns the `for` into a `loop`."""
         self.replace(statement.span, *earlier, *parts)
-        if earlier and (loop := statement.header_of):
+        if earlier and (whole := statement.header_of) and (loop := whole.loop):
             test: tuple[Part, ...] = ("if !(", loop.condition, ") { break; } ") if loop.condition else ()
             start = "{ ", loop.initializer or "", "; loop { "
-            self.replace(loop.span, *start, *test, loop.body, " continuing { ", loop.update or "", "; } } }")
+            self.replace(whole.span, *start, *test, loop.body, " continuing { ", loop.update or "", "; } } }")
 
     def applied(self, parts: Iterable[Part], place: int) -> list[Piece]:
         """Text that is not the source's is said to come from `place`, or from what it replaces."""

@@ -12,8 +12,6 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from taskgraph.wgsl.source import Source
 
-LOOPS = ("for", "loop", "while")
-
 Operation: TypeAlias = Literal["literal", "name", "call", "unary", "binary", "index", "member"]
 
 
@@ -84,8 +82,8 @@ class Statement:
     parent: Statement | None  # the innermost loop, continuing block or switch round it
     declaration: Declaration | None = None
     operands: tuple[Step, ...] = ()  # the last step of the target and of the value, or of the call
-    header_of: For | None = None
-    has_condition: bool = False
+    header_of: Statement | None = None  # the `for`
+    loop: Loop | None = None
 
     def enclosing(self) -> Iterator[Statement]:
         statement = self
@@ -93,9 +91,7 @@ class Statement:
             yield (statement := statement.parent)
 
 
-@dataclass(eq=False, repr=False)
-class For:
-    span: Span
+class Loop(NamedTuple):
     initializer: Span | None
     condition: Span | None
     update: Span | None

@@ -81,7 +81,7 @@ def with_body(body, declarations=""):
 
 def code_of(interface):
     """The text that wgpu gets on Vulkan."""
-    return sendable(mend(interface, "Vulkan").source.text)
+    return sendable(mend(interface, frozenset()).source.text)
 
 
 def binding_of(type, declarations=""):

@@ -13,7 +13,7 @@ import wgpu
 
 from taskgraph.backends.adapter import Adapter
 from taskgraph.errors import DeviceError, UsageError
-from taskgraph.wgsl.mends import Target
+from taskgraph.wgsl.mends import Target, Trait
 
 MAPPABLE = "mappable-primary-buffers"
 
@@ -59,17 +59,15 @@ def open_device(choice: object, waves: bool | None) -> tuple[Any, Adapter, bool]
     return device, _describe(native.info, device, index), False
 
 
-def shader_target(adapter: Adapter) -> Target:
-    if adapter.backend == "Vulkan":
-        return "lavapipe" if "llvmpipe" in adapter.name else "Vulkan"
-    return "OpenGL" if adapter.backend.startswith("OpenGL") else "other"
-
-
-def cuts_loops_short(device: Any) -> bool:
-    """Old versions of Mesa's software drivers end a kernel's loops after 65,535 iterations."""
+def shader_target(device: Any) -> Target:
     info = device.adapter.info
-    version = re.search(r"Mesa (\d+)", info["description"])
-    return "llvmpipe" in info["device"] and version is not None and int(version[1]) < 26
+    mesa = re.search(r"Mesa (\d+)", info["description"])
+    traits: dict[Trait, bool] = {
+        "OpenGL": _is_opengl(device.adapter),
+        "not Vulkan": info["backend_type"] != "Vulkan",
+        "old Mesa": "llvmpipe" in info["device"] and mesa is not None and int(mesa[1]) < 26,
+    }
+    return frozenset(trait for trait, holds in traits.items() if holds)
 
 
 def _adapters() -> list[tuple[Adapter, Any]]:

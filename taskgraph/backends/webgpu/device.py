@@ -19,7 +19,7 @@ from taskgraph.backends.limits import PARAMETER_BYTES, Limits
 from taskgraph.backends.mailbox import NATIVE, Doorbell
 from taskgraph.backends.protocol import Report
 from taskgraph.backends.webgpu import native
-from taskgraph.backends.webgpu.adapters import MAPPABLE, OPENGL, cuts_loops_short, open_device, shader_target
+from taskgraph.backends.webgpu.adapters import MAPPABLE, OPENGL, open_device, shader_target
 from taskgraph.backends.webgpu.bindings import Bindings, Record, release
 from taskgraph.backends.webgpu.encoder import SCRATCH_BYTES, Encoder
 from taskgraph.backends.webgpu.lists import Executor, Lists, StagingRecord
@@ -60,7 +60,8 @@ class WebGpuDevice:
         self.waves = mappable and self.adapter.kind == "discrete" if waves is None else waves
         self.executor = executor_for(self.adapter)
         self.lost: Exception | None = None
-        self._warns_of_loops = cuts_loops_short(self.device)
+        target = shader_target(self.device)
+        self._warns_of_loops = "old Mesa" in target
         bindable = _Usage.STORAGE if self.waves else 0
         self._usages = {
             "buffer": _ADOPTABLE | _Usage.UNIFORM | _Usage.INDIRECT | _Usage.VERTEX | _Usage.INDEX,
@@ -84,7 +85,7 @@ class WebGpuDevice:
             kind = DeviceLostError if is_loss(error) else DeviceError
             raise kind(f"cannot use {self.adapter}: {str(error).splitlines()[-1].strip()}") from error
         alignment = self.limits.value_alignment
-        self._pipelines = Pipelines(self.device, self._exclusive, shader_target(self.adapter))
+        self._pipelines = Pipelines(self.device, self._exclusive, target)
         self._bindings = Bindings(self._pipelines, self._handles, self._values, alignment)
         self._encoder = Encoder(self._bindings, self._handles, self._values, scratch, alignment)
         self._stamps: Stamps | None = None

@@ -28,10 +28,12 @@ from taskgraph.wgsl.mends import (
 from taskgraph.wgsl.mends.indices import REPORT_BYTES
 from taskgraph.wgsl.mends.rewriter import Code, Job, Rewriter
 
-__all__ = ["REPORT_BYTES", "Code", "Target", "index_error", "mend"]
+__all__ = ["REPORT_BYTES", "Code", "Target", "Trait", "index_error", "mend"]
 
 Mend = Callable[[Rewriter], None]
-Target = Literal["Vulkan", "lavapipe", "OpenGL", "other"]
+Trait = Literal["OpenGL", "not Vulkan", "old Mesa"]
+Target = frozenset[Trait]
+"""What is true of a device."""
 
 FIRST_PASS: list[Mend] = [
     refusals.deep_expression,
@@ -65,6 +67,7 @@ LATER_PASSES: list[list[Mend]] = [
         constants.constant_let,
         constants.constant_vector,
         constants.constant_function,
+        control.load_before_exit,
         control.continue_in_switches,
         control.let_in_continuing,
         gaps.explicit_layout,
@@ -75,17 +78,18 @@ LATER_PASSES: list[list[Mend]] = [
     ],
     [entry.unfold_grid],
 ]
-_ONLY_FOR: dict[Mend, tuple[Target, ...]] = {
-    arithmetic.division_by_zero: ("OpenGL",),
-    arithmetic.float_to_integer: ("OpenGL",),
-    builtins.constant_unpacking: ("lavapipe",),
-    builtins.unsigned_abs: ("OpenGL",),
-    builtins.rough_asin: ("OpenGL",),
-    builtins.missing_parentheses: ("OpenGL",),
-    control.continue_in_switches: ("OpenGL",),
-    control.let_in_continuing: ("OpenGL", "other"),  # wgpu's tracker has it on Metal and DirectX too
-    gaps.explicit_layout: ("OpenGL",),
-    indices.unchecked_index: ("OpenGL",),
+_ONLY_FOR: dict[Mend, Trait] = {
+    arithmetic.division_by_zero: "OpenGL",
+    arithmetic.float_to_integer: "OpenGL",
+    builtins.constant_unpacking: "old Mesa",
+    builtins.unsigned_abs: "OpenGL",
+    builtins.rough_asin: "OpenGL",
+    builtins.missing_parentheses: "OpenGL",
+    control.load_before_exit: "old Mesa",
+    control.continue_in_switches: "OpenGL",
+    control.let_in_continuing: "not Vulkan",
+    gaps.explicit_layout: "OpenGL",
+    indices.unchecked_index: "OpenGL",
 }
 
 
@@ -117,7 +121,7 @@ def _first_pass(job: Job) -> Rewriter:
 
 def _after(rewriter: Rewriter, mends: Iterable[Mend], target: Target) -> Rewriter:
     for each in mends:
-        if target in _ONLY_FOR.get(each, [target]):
+        if each not in _ONLY_FOR or _ONLY_FOR[each] in target:
             each(rewriter)
     return Rewriter(rewriter.result(), rewriter.job) if rewriter.has_changes else rewriter
 

@@ -1,12 +1,12 @@
-"""Control flow that naga gets wrong."""
+"""Control flow that naga or a driver gets wrong."""
 
 from itertools import takewhile
 
 from taskgraph.wgsl.layout import Pointer
 from taskgraph.wgsl.mends.rewriter import Rewriter
 from taskgraph.wgsl.rewriting import Part
-from taskgraph.wgsl.syntax import LOOPS, Declaration, Span, Statement
-from taskgraph.wgsl.terms import Term, Terms
+from taskgraph.wgsl.syntax import Declaration, Span, Statement
+from taskgraph.wgsl.terms import Phase, Term, Terms
 
 
 def endless_loop(rewriter: Rewriter) -> None:
@@ -15,9 +15,39 @@ def endless_loop(rewriter: Rewriter) -> None:
         assert function.type is not None
         breaks = [each.parent for each in function.statements if each.kind == "break" and each.parent]
         left = {each.parent if each.kind == "continuing" else each for each in breaks}
-        for loop in function.statements:
-            if loop.kind in LOOPS and not loop.has_condition and loop not in left:
-                rewriter.rewrites.replace(loop.span, loop.span, " return ", function.type[-1].span, "();")
+        for each in function.statements:
+            if each.loop and not each.loop.condition and each not in left:
+                rewriter.rewrites.replace(each.span, each.span, " return ", function.type[-1].span, "();")
+
+
+def load_before_exit(rewriter: Rewriter) -> None:
+    """Old Mesa zeroes what a loop loads before its first exit, in an invocation that leaves early.
+
+    So such a loop gets an earlier exit, which is never taken, though the driver cannot tell.
+    """
+    for terms in rewriter.functions.values():
+        loops = [each.loop for each in terms.function.statements if each.loop]
+        if not loops:
+            continue
+        plain = _plain_spans(terms)
+        for _, condition, _, (start, _) in (each for each in loops if each.condition not in plain):
+            turns = rewriter.helper(start, "turns", ": u32;", keyword="var<private>")
+            again = rewriter.helper(start, "again", f"() -> bool {{ {turns}++; return {turns} != 0; }}")
+            if condition:
+                rewriter.rewrites.replace(condition, f" {again}() && (", condition, ")")
+            else:
+                rewriter.rewrites.replace(Span(start, start + 1), f"{{ if !{again}() {{ break; }}")
+
+
+def _plain_spans(terms: Terms) -> set[Span]:
+    """Of the expressions that are not constant, and read neither storage nor workgroup memory."""
+    loading: set[Term] = set()
+    for term in terms.by_step.values():
+        is_shared = term.declaration is not None and term.declaration.space in ("storage", "workgroup")
+        may_load = is_shared or term.has_effects or isinstance(term.type, Pointer)
+        if term.builtin != "arrayLength" and (may_load or not loading.isdisjoint(term.operands)):
+            loading.add(term)
+    return {term.span for term in terms.by_step.values() if term.phase is Phase.RUN and term not in loading}
 
 
 def continue_in_switches(rewriter: Rewriter) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from taskgraph.wgsl.layout import Array, Atomic, Struct, Type
 from taskgraph.wgsl.mends.rewriter import Rewriter
-from taskgraph.wgsl.syntax import LOOPS
 
 
 def variable_in_loop(rewriter: Rewriter) -> None:
@@ -14,7 +13,7 @@ def variable_in_loop(rewriter: Rewriter) -> None:
         variable = statement.declaration
         if not (variable and variable.type and variable.initializer is None):
             continue
-        if any(each.kind in LOOPS for each in statement.enclosing()):
+        if any(each.loop for each in statement.enclosing()):
             rewriter.rewrites.replace(statement.span, statement.span, " = ", variable.type[-1].span, "()")
 
 
