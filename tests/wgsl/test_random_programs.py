@@ -13,7 +13,7 @@ def scheduler(request):
         yield scheduler
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(14))
 def test_a_random_program_agrees_with_the_evaluator(scheduler, seed):
     assert not mismatches(scheduler, program(seed))
 

@@ -17,6 +17,8 @@ def serve(adapter, connection):
             connection.send(("wrong", wrong[0]) if wrong else ("right", ""))
         except (tg.ShaderError, tg.NodeError) as error:
             connection.send(("refused", str(error)))
+        except EOFError:
+            return
 
 
 class Child:

@@ -38,7 +38,7 @@ BIT_COUNTS = [
 ]
 HIDEABLE = ["min", "max", "select", "abs", "clamp", "all"]
 # Expressions evaluated by one function and its callees. It keeps inlined code small, and loops short.
-COST_LIMIT = 900
+COST_LIMIT = 1200
 DIGEST = Name(U32, "digest", "var", "private")
 
 
@@ -218,14 +218,11 @@ class Generator:
         return self.operation(type, "construct", *(self.loose(part, depth - 1) for part in types))
 
     def index(self, size, depth):
-        if self.chance(0.3):
-            return self.operation(
-                type := self.pick([I32, U32]), "&", self.expression(type, depth), Literal(type, 1)
-            )
-        op, limit = self.pick([("%", size), ("%", size), ("min", size - 1)])
-        return self.operation(
-            U32, op, self.expression(U32, depth), Literal(self.pick([U32, ABSTRACT]), limit)
-        )
+        type = self.pick([I32, U32])
+        # A call shows how often the index is evaluated, and when.
+        value = self.draw({self.call: 1, self.expression: 1}, type, depth - 1)
+        op, limit = self.pick([("&", 1)] if type == I32 else [("%", size), ("%", size), ("min", size - 1)])
+        return self.operation(type, op, value, Literal(self.pick([type, ABSTRACT]), limit))
 
     def follow(self, base, path, depth):
         for position in path:
@@ -454,6 +451,8 @@ class Generator:
 
     def target(self, fits):
         place, root, _ = self.place(fits, 1, ["function", "private", "workgroup", "storage"])
+        if isinstance(place, Name) and self.chance(0.6):
+            raise Illegal  # parts and pointers have more ways to go wrong
         self.effects.touched.add(root)
         self.effects.written.add(root)
         return place
@@ -462,8 +461,14 @@ class Generator:
         target = self.target(lambda part: True)
         return [Assign(target, "", self.loose(target.type))]
 
-    def update(self):
-        target = self.target(lambda part: scalar(part) in (I32, U32, BOOL))
+    def update_element(self):
+        base = self.target(lambda part: getattr(part, "element", None) in (I32, U32))
+        call = self.call(type := self.pick([I32, U32]), 0)
+        index = self.operation(type, "&", call, Literal(type, 1))
+        return self.update(self.operation(base.type.element, "index", base, index))
+
+    def update(self, target=None):
+        target = target or self.target(lambda part: scalar(part) in (I32, U32, BOOL))
         if target.type in (I32, U32) and self.chance(0.25):
             return [Assign(target, self.pick(["++", "--"]))]
         op = self.pick(
@@ -480,7 +485,7 @@ class Generator:
         return self.declare(Name(call.type, self.new_name("x"), "let"), call, typed=False)
 
     def simple(self):
-        return self.draw({self.update: 4, self.assign: 1, self.call_statement: 1, self.observe: 0.1})
+        return self.draw({self.update: 4, self.assign: 1, self.call_statement: 1, self.update_element: 1})
 
     def observe(self, names=None):
         """Mixes values into the digest. It shows what they were, and the order in which code ran."""
@@ -504,11 +509,17 @@ class Generator:
 
     def statements(self, most):
         weights = {self.variable: 3, self.let: 2, self.const: 0.7, self.let_pointer: 1.2, self.assign: 2}
-        weights |= {self.update: 6, self.call_statement: 2, self.observe: 1, self.foldable: 0.7}
+        weights |= {
+            self.update: 6,
+            self.update_element: 1,
+            self.call_statement: 2,
+            self.observe: 1,
+            self.foldable: 0.7,
+        }
         if self.at.depth < 3 and self.effects.cost < COST_LIMIT:
             nested = {self.if_: 3, self.switch: 1, self.for_: 2, self.loop: 1.5, self.compound: 0.3}
             weights |= {make: weight / (1 + self.at.depth) for make, weight in nested.items()}
-            weights[self.guarded_jump] = 1.5
+            weights[self.guarded_jump] = 4 if "continue" in self.at.jumps else 1
         return [each for _ in range(self.random.randint(1, most)) for each in self.draw(weights)]
 
     def jump(self):
@@ -566,15 +577,15 @@ class Generator:
         with self.in_loop():
             counter, [declared] = self.counter()
             step = Assign(counter, "++")
-            if self.chance(0.4):
+            if self.chance(0.3):
                 return [tree.For(declared, self.below_limit(counter), step, self.block())]
             start = update = None
             if self.chance(0.7):
                 [start] = self.draw({self.simple: 2, self.variable: 1, self.let_pointer: 1})
             test = self.below_limit(counter)
             if start:
-                with self.within():
-                    [update] = self.draw({self.update: 4, self.assign: 1, self.call_statement: 1})
+                with self.within():  # a declaration cannot stand here, so only its call is kept
+                    [update] = self.draw({self.update_element: 2, self.simple: 1})
                 update = update.value if isinstance(update, Declare) else update
             return [tree.Block([declared, tree.For(start, test, update, [step, *self.block()])])]
 
