@@ -78,7 +78,7 @@ LATER_PASSES: list[list[Mend]] = [
     ],
     [entry.unfold_grid],
 ]
-_ONLY_FOR: dict[Mend, Trait] = {
+ONLY_FOR: dict[Mend, Trait] = {
     arithmetic.division_by_zero: "OpenGL",
     arithmetic.float_to_integer: "OpenGL",
     builtins.constant_unpacking: "old Mesa",
@@ -121,7 +121,7 @@ def _first_pass(job: Job) -> Rewriter:
 
 def _after(rewriter: Rewriter, mends: Iterable[Mend], target: Target) -> Rewriter:
     for each in mends:
-        if each not in _ONLY_FOR or _ONLY_FOR[each] in target:
+        if each not in ONLY_FOR or ONLY_FOR[each] in target:
             each(rewriter)
     return Rewriter(rewriter.result(), rewriter.job) if rewriter.has_changes else rewriter
 

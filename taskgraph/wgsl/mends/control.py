@@ -32,7 +32,9 @@ def load_before_exit(rewriter: Rewriter) -> None:
         plain = _plain_spans(terms)
         for _, condition, _, (start, _) in (each for each in loops if each.condition not in plain):
             turns = rewriter.helper(start, "turns", ": u32;", keyword="var<private>")
-            again = rewriter.helper(start, "again", f"() -> bool {{ {turns}++; return {turns} != 0; }}")
+            # It stays even. Mesa would misjudge the loop's length from a plain counter.
+            definition = f"() -> bool {{ {turns} = {turns} * 3 + 2; return {turns} != 1; }}"
+            again = rewriter.helper(start, "again", definition)
             if condition:
                 rewriter.rewrites.replace(condition, f" {again}() && (", condition, ")")
             else:
