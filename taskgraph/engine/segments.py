@@ -46,6 +46,8 @@ class Segment:
     """Its neighbours among those of its scope that are not yet issued."""
     growth = passed_by = 0
     """It leaves `growth` bytes allocated, with those of the later ones that have passed it."""
+    early_growth = 0
+    """The part of that which has come about already."""
 
     # For a transfer function or a copy between devices.
     staging: Block | None = None
@@ -86,6 +88,8 @@ class Segment:
 class Scope(Owner):
     level = peak = base = ahead = promised = issued_level = 0
     """Run one call at a time, the waiting segments add `peak` bytes at most, and `level` in the end."""
+    freed_early = 0
+    """Bytes that are free already, though `peak` counts on a waiting segment to free them."""
     oldest: Segment | None = None
     newest: Segment | None = None
     last_function: Node | None = None

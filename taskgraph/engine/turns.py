@@ -22,9 +22,10 @@ class Turns:
 
     def offer(self, segment: Segment) -> None:
         scope = segment.scope
-        # The next function of its scope waits for this one, and staging that it has filled is tied up.
-        express = (segment.returned or not scope.ready) and self._issuer.may_go_express(segment)
-        if (segment.returned or express) and self._issuer.issue(segment, express) in (None, Delay.PARKED):
+        # The next function of its scope waits for this one, and staging that it has borrowed is tied up.
+        is_urgent = segment.returned or segment.staging is not None
+        express = (is_urgent or not scope.ready) and self._issuer.may_go_express(segment)
+        if (is_urgent or express) and self._issuer.issue(segment, express) in (None, Delay.PARKED):
             return
         heappush(scope.ready, (segment.first, segment))
         if scope.ready[0][1] is segment and self.delays.get(scope) is not Delay.NEW:

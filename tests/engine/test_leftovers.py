@@ -75,6 +75,26 @@ def test_a_loop_that_fits_by_dropping_handles_never_spills(seed, before_the_drop
     assert simulation.stats().spilled_bytes == 0
 
 
+@pytest.mark.parametrize("release", ["free", "drop"])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_memory_that_is_freed_early_is_kept_for_the_node_that_counts_on_it(seed, release):
+    simulation = Checked(seed, 2 * MiB + RESERVE + 4096, spill=False)
+    gpu = simulation.scope
+    small, old = gpu.buffer(4, "u4"), gpu.buffer(A_MIB, "u4")
+    gpu.fill(old, 1).result()
+    gpu.fill(small, 2, after=gpu.host(int))
+    if release == "free":
+        gpu.free(old)
+    del old
+    large = gpu.buffer(2 * A_MIB, "u4")
+    gpu.compute(mix(a=small, b=large, k=0), threads=4)
+    first = gpu.copy_out(large[:1])
+    gpu.free(large)
+    later = gpu.buffer(A_MIB, "u4")
+    gpu.fill(later, 3)
+    assert [first.result().tolist(), gpu.copy_out(later[:1]).result().tolist()] == [[2], [3]]
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_program_that_fits_waits_for_the_staging_of_a_transfer_function(seed):
     simulation = Checked(seed, 4 * MiB + RESERVE)

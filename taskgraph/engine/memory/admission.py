@@ -64,6 +64,8 @@ class Admission:
             for storage in (*gone, *releases.get(node, ())) if gone or node in releases else ():
                 if not storage.adopted and (storage in known or self._is_counted(storage)):
                     level -= storage.padded
+                    if not (storage in gone or storage in known or storage in self._users):
+                        _grow_early(segment, -storage.padded)  # nothing waits to use it, so it goes now
         segment.growth, scope.level, scope.peak = level - scope.level, level, peak
         self._promise(scope)
 
@@ -73,10 +75,13 @@ class Admission:
         if isinstance(scope, Scope) and scope.newest and not storage.adopted and self._is_counted(storage):
             scope.level -= storage.padded
             scope.newest.growth -= storage.padded
+            if storage not in self._users:
+                _grow_early(scope.newest, -storage.padded)
 
     def remove(self, segment: Segment) -> None:
         """It has been issued."""
         scope, earlier, later = segment.scope, segment.earlier, segment.later
+        _grow_early(segment, -segment.early_growth)
         if later is None:
             scope.newest = earlier
         else:
@@ -90,6 +95,7 @@ class Admission:
             weight = max(segment.growth, self._look_ahead // _MOST_BUFFERS_AHEAD) if segment.growth > 0 else 0
             earlier.later = later
             earlier.growth += segment.growth
+            _grow_early(earlier, segment.growth)
             earlier.passed_by += segment.passed_by + weight
             scope.ahead += weight
         segment.earlier = segment.later = None
@@ -113,7 +119,7 @@ class Admission:
             scope.started = True
             return None
         spare = sum(each.capacity - each.live for each in self._ledgers)
-        still_needs = scope.peak - scope.issued_level
+        still_needs = _still_needs(scope)
         if not (forced or scope.started):
             crowded = self.promised and self.promised + still_needs > spare and scope.peak <= self._capacity()
             if crowded or self._short or next(iter(self._new), scope) is not scope:
@@ -142,6 +148,15 @@ class Admission:
 
     def _promise(self, scope: Scope) -> None:
         # A scope that cannot fit anyway will spill, and must not keep the others from starting.
-        promised = scope.peak - scope.issued_level if scope.started and scope.peak <= self._capacity() else 0
+        promised = _still_needs(scope) if scope.started and scope.peak <= self._capacity() else 0
         self.promised += promised - scope.promised
         scope.promised = promised
+
+
+def _still_needs(scope: Scope) -> int:
+    return scope.peak - scope.issued_level + scope.freed_early
+
+
+def _grow_early(segment: Segment, nbytes: int) -> None:
+    segment.scope.freed_early += min(segment.early_growth, 0) - min(segment.early_growth + nbytes, 0)
+    segment.early_growth += nbytes
