@@ -269,6 +269,6 @@ class Engine:
         if self._root.pending < pending or self.flow.unblocked:
             return True
         for device in self.devices:
-            device.ledger.close(set(self._kept.values()))
+            device.close(set(self._kept.values()))
         self.closed = True
         return False

@@ -89,6 +89,11 @@ class Device:
             self._loss = Failure(kind, reason, node, self.lost)
         return self._loss.inherited_by(node)
 
+    def close(self, kept: set[Block]) -> None:
+        self.ledger.close(kept)
+        if self.report is not None:
+            self._outside.destroy(self.report)
+
     def _let_go(self) -> None:
         """Of the caller's own buffers, once no batch uses them."""
         blocks, self.disowned = self.disowned, []

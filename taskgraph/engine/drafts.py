@@ -74,5 +74,5 @@ class Draft(Batch):
         self.finished, waiting = True, (self.parts, self.parked)
         del self.staging, self.fills, self.checks, self.operations, self.drains, self.up, self.early_up
         del self.down, self.uploads, self.work, self.downloads, self.movable, self.long_kernels
-        del self.workgroups, self.parts, self.spent, self.parked
+        del self.workgroups, self.parts, self.spent, self.parked, self.checked
         return waiting

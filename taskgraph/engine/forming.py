@@ -7,7 +7,7 @@ get back to long segments. With several devices, only kernels share a segment.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from taskgraph.engine.issuing import Issuer
@@ -16,6 +16,7 @@ from taskgraph.engine.protocol import Outside, Tracing
 from taskgraph.engine.segments import Segment
 from taskgraph.engine.turns import Turns
 from taskgraph.graph.buffers import NEVER, Storage
+from taskgraph.graph.grids import MOST_ALONG_AN_AXIS
 from taskgraph.graph.nodes import Compute, Copy, Fetch, Fill, Free, Join, Node, Run, Send, Signal, Step
 from taskgraph.host.forms import Region
 from taskgraph.host.pending import Conflicts
@@ -55,7 +56,10 @@ class Forming:
                 stop = id + (1 if self.tracing == "per kernel" else _MOST_NODES)
             conflicts = None
             if kind is Compute:
-                is_plain = node.launch.key in compiled
+                launch = node.launch
+                is_plain = (
+                    launch.key in compiled and node.workgroups <= MOST_ALONG_AN_AXIS and not launch.checked
+                )
             elif kind is Free:
                 _mark_released(storage := node.accesses[0].storage, id)
                 is_plain = storage not in late_uses
@@ -134,7 +138,7 @@ class Forming:
     def _follows_a_compile(self, segment: Segment, node: Node, meets_others: bool) -> bool:
         if self._several:
             return False
-        if type(node) is Compute and node.launch.key not in self._device.compiled:
+        if type(node) is Compute and _will_park(node, self._device.compiled):
             return True
         has_edges = meets_others or any(earlier.segment not in (None, segment) for earlier in node.after)
         return has_edges and bool(self._device.compiling)
@@ -225,6 +229,11 @@ class Forming:
                 self._turns.offer(segment)
         for storages in segment.releases.values():  # what it does not use itself need not wait for it
             self._issuer.abandon(storages)
+
+
+def _will_park(node: Compute, compiled: Container[str]) -> bool:
+    """For a compile, which a folded grid may need too, or for a checked kernel's report."""
+    return node.launch.key not in compiled or node.launch.checked or max(node.grid) > MOST_ALONG_AN_AXIS
 
 
 def _is_read_first(earlier: Node, node: Node) -> bool:

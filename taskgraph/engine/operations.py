@@ -101,6 +101,8 @@ class Operations:
             segment.region = None
             error = self._outside.index_error(node, region)
             return None if error is None else Failure.of(node, error)
+        if obstacle := self._bring(node, node.accesses, device):
+            return obstacle
         if device.report is None:
             if refusal := self._outside.allocate(block := Block(device.index, "buffer", REPORT_BYTES)):
                 return Failure.of(node, refusal)
@@ -108,8 +110,7 @@ class Operations:
         if (region := self._outside.host_memory(REPORT_BYTES)) is None:
             return host_is_full(node, REPORT_BYTES)
         line.write(device.report, (PAINT, node.id, device.report, 0, REPORT_BYTES, b"\0"))
-        if obstacle := self._compute(node, device, (device.report,)):
-            return obstacle
+        self._compute(node, device, (device.report,))
         line.use(device.report, True)
         line.batch.checked += (node,)
         line.download(node.id, region, device.report, 0, REPORT_BYTES)

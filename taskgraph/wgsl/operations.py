@@ -152,6 +152,11 @@ def _on_scalars(name: str, operands: Sequence[Value]) -> Value:
         type = concrete(operands[0].type)
         number, offset, count = map(integer, operands)
         return scalar(type, _extract_bits(8 * type.size, number, offset, count, signed=type is I32))
+    if name == "insertBits":
+        type = concrete(common_type([each.type for each in operands[:2]]))
+        number, bits, offset, count = map(integer, operands)
+        mask = ((1 << min(count, 64)) - 1) << min(offset, 64)
+        return scalar(type, number & ~mask | bits << min(offset, 64) & mask)
     function = _KEEPING_TYPE.get(name) or _COMPARISONS.get(name) or _ON_FLOATS.get(name)
     if function is None:
         raise NoValue(f"'{shorten(name)}' is not a function that can be evaluated here")

@@ -8,17 +8,15 @@ import numpy as np
 import taskgraph as tg
 from taskgraph.units import KiB
 
-mix = tg.Kernel(
-    """
+MIX = """
     @group(0) @binding(0) var<storage, read> a: array<u32>;
     @group(0) @binding(1) var<storage, read_write> b: array<u32>;
     @group(0) @binding(2) var<uniform> k: u32;
     @compute @workgroup_size(256)
     fn main(@builtin(global_invocation_id) id: vec3u) {
         if id.x < arrayLength(&b) { b[id.x] = b[id.x] * 3u + a[id.x % arrayLength(&a)] + k; }
-    }""",
-    name="mix",
-)
+    }"""
+mix = tg.Kernel(MIX, name="mix")
 
 
 def mix_on_host(a, b, k):

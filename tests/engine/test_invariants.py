@@ -10,6 +10,7 @@ import pytest
 import taskgraph as tg
 from taskgraph.units import RESERVE, MiB
 from tests.engine.programs import (
+    MIX,
     ROW,
     assert_matches,
     declare,
@@ -37,6 +38,12 @@ def test_results_equal_a_sequential_run(seed, devices):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_failure_reaches_exactly_its_dependents(seed):
     check_a_program_with_failures(seed, devices=1 + seed % 2)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_same_with_kernels_that_wait_for_their_reports(seed, monkeypatch):
+    monkeypatch.setattr("tests.engine.programs.mix", tg.Kernel(MIX, name="mix", checked=True))
+    check_a_program_with_failures(seed, devices=1 + seed % 3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -15,7 +15,7 @@ from taskgraph.graph.nodes import Send
 from taskgraph.graph.origin import INTERNAL
 from taskgraph.host.forms import Form, Region
 from tests.api.support import PATIENCE, Blocker
-from tests.engine.programs import assert_matches, declare, mix, new_host, random_program
+from tests.engine.programs import MIX, assert_matches, declare, mix, new_host, random_program
 from tests.engine.simulated import Checked
 from tests.engine.tapped import INPUTS, REQUESTS, tapped
 
@@ -94,6 +94,7 @@ def on_real_wgpu():
         gpu.compute(mix(a=counts, b=own, k=1), workgroups=counts)
         with gpu.lend(own), pytest.raises(tg.WaitTimeoutError):
             gpu.wait_sync(0.01)
+        gpu.compute(tg.Kernel(MIX, checked=True)(a=own, b=counts, k=0), threads=1)
         kept, blocker = [], Blocker()
         gpu.copy_out(counts, kept.append).result()
         kept.clear()

@@ -85,4 +85,6 @@ def test_loading_compiling_and_estimating_need_no_wgpu():
 )
 def test_a_newer_format_is_refused(value):
     with pytest.raises(tg.UsageError, match="upgrade"):
-        object.__new__(type(value)).__setstate__(value.__getstate__() | {"version": value.__getstate__()["version"] + 1})
+        object.__new__(type(value)).__setstate__(
+            value.__getstate__() | {"version": value.__getstate__()["version"] + 1}
+        )

@@ -141,6 +141,7 @@ EXPRESSIONS = {
     "u32(length(vec2(3.0, 4.0)) + cross(vec3(1.0, 0, 0), vec3(0, 2.0, 0)).z)": 7,
     "countOneBits(0xF0u) + countTrailingZeros(8u) + countLeadingZeros(1u)": 38,
     "firstLeadingBit(40u) + firstTrailingBit(40u) + reverseBits(1u << 31u)": 9,
+    "insertBits(0xFFu, 2u, 2, 3) + u32(insertBits(-1, 0, 1, 99))": 236,
     "dot4U8Packed(0x0102u, 0x0304u)": 11,
 }
 

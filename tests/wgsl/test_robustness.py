@@ -5,6 +5,7 @@ import random
 import re
 import sys
 import time
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -12,6 +13,9 @@ import pytest
 from taskgraph.errors import ShaderError, TaskGraphError
 from taskgraph.wgsl import read_interface
 from taskgraph.wgsl.limits import MAX_NESTING, MAX_SOURCE_CHARACTERS, MAX_TYPE_DEPTH
+from taskgraph.wgsl.mends import Trait, mend
+from taskgraph.wgsl.parse_module import parse
+from tests.wgsl.mend_cases import CASES
 from tests.wgsl.shaders import MAIN, REDUCTION, SMALL, binding_of, with_body
 
 WORD = re.compile(r"\s*(?:\w+|\S)")
@@ -45,6 +49,20 @@ def mutate(rng, source):
     return "".join(words[: rng.randrange(len(words))] if rng.random() < 0.05 else words)
 
 
+def mend_in_every_way(interface):
+    """What comes out must still parse, and every place in it must lead back to the user's text."""
+    try:
+        code = mend(interface, frozenset(get_args(Trait)), checked=True, folded=True)
+    except ShaderError as error:
+        assert not re.search(r": (expected|unexpected) ", str(error)), "a mend broke the syntax"
+        return None
+    assert code.entry_point in parse(code.source).declarations
+    assert all(
+        each.file.name == "<wgsl>" and each.offset <= len(each.file.text) for each in code.source.pieces
+    )
+    return code
+
+
 def exercise(source):
     try:
         interface = read_interface(source)
@@ -52,11 +70,18 @@ def exercise(source):
         assert str(error).startswith("<wgsl>:")
         return False
     assert min(interface.workgroup_size) >= 1
+    mend_in_every_way(interface)
     for binding in interface.bindings.values():
         if 0 < binding.min_size < 10_000 and not binding.type.runtime_sized:
             zeros = np.zeros(binding.min_size // binding.dtype.itemsize, binding.dtype)
             binding.check(zeros.dtype, zeros.shape)
     return True
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"deep_expression"}))
+def test_mutated_shaders_that_need_a_mend(name):
+    rng = random.Random(2)
+    assert sum(exercise(mutate(rng, CASES[name].source)) for _ in range(40)) > 0
 
 
 @pytest.mark.parametrize(("source", "rounds"), [(REDUCTION, 300), (SMALL, 1500)], ids=["reduction", "small"])
@@ -95,12 +120,30 @@ GROWING = {
     ),
     "bindings": lambda n: chain("@group(0) @binding({this}) var<uniform> u{this}: f32;", n) + MAIN,
     "comments": lambda n: "/*" * n + "*/" * n + MAIN,
+    "unnumbered bindings": lambda n: chain("var<uniform> u{this}: f32;", n) + MAIN,
+    "remainders": lambda n: with_body("var a = array(1, 2);" + "a[a[0] / a[1]] %= a[0] % 3;" * n),
+    "pointer lets": lambda n: with_body(
+        "var a = array(1); let p0 = &a[0];" + chain("let p{next} = p{this}; f(p{next});", n),
+        "fn f(p: ptr<function, i32>) {}",
+    ),
+    "pointer calls": lambda n: with_body(
+        "var a = array(1); f0(&a[0]);",
+        chain("fn f{this}(p: ptr<function, i32>) {{ f{next}(p); f{next}(p); }}", n),
+    ),
+    "constant lets": lambda n: with_body("let a0 = vec2(1);" + chain("let a{next} = a{this};", n)),
+    "constant swizzles": lambda n: with_body("var a = vec3(vec2(1)" + ".yx" * n + ", 1);"),
+    "wide constants": lambda n: with_body("var a = unknown(1li)" + " + 1li" * n + ";"),
+    "loops": lambda n: with_body("loop { var a: i32; let b = a; continuing { break if b > 0; } }" * n),
+    "workgroup variables": lambda n: with_body(
+        chain("w{this} = 1;", n), chain("var<workgroup> w{this}: u32;", n)
+    ),
 }
 
 
 def calls_made(source):
     with cProfile.Profile() as profile:
-        assert read_interface(source).workgroup_size == (1, 1, 1)
+        assert (interface := read_interface(source)).workgroup_size == (1, 1, 1)
+        mend_in_every_way(interface)
     return sum(entry.callcount for entry in profile.getstats())
 
 
@@ -192,3 +235,18 @@ def test_structs_that_double_at_each_level():
 
 def test_a_huge_array_is_never_built():
     assert read_interface(sized("1 + array<u32, 500000000>()[499999999]")).workgroup_size == (1, 1, 1)
+
+
+def test_pointer_arguments_that_double_at_each_level_are_refused_quickly():
+    structs = chain("struct S{this} {{ a: S{next}, b: S{next} }}", 25) + "struct S25 { a: u32 }"
+    functions = chain("fn f{this}(p: ptr<private, S{this}>) {{ f{next}(&p.a); f{next}(&p.b); }}", 25)
+    source = with_body(
+        "f0(&s);", f"{structs} {functions} fn f25(p: ptr<private, S25>) {{}} var<private> s: S0;"
+    )
+    with pytest.raises(ShaderError, match="too many: pass values, or pointers to whole variables"):
+        mend(read_interface(source), frozenset())
+
+
+def test_the_limit_on_branches():
+    with pytest.raises(ShaderError, match="limited to 5,000 branches"):
+        read_interface(with_body("if true {}" + " else if true {}" * 5000))

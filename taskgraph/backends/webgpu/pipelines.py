@@ -3,7 +3,6 @@
 Layouts are explicit, built from the library's own reading of the shader, so wgpu checks that reading.
 """
 
-import re
 from collections import defaultdict
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,14 +11,11 @@ from typing import Any
 import wgpu
 
 from taskgraph.backends.webgpu import native
-from taskgraph.errors import ShaderError
+from taskgraph.backends.webgpu.shader_errors import shader_error
 from taskgraph.graph.launches import Shader
 from taskgraph.wgsl import Binding
 from taskgraph.wgsl.mends import Code, Target, mend
-from taskgraph.wgsl.source import Source, sendable
-
-_EXCERPT = re.compile(r" *┌─ .*:(?P<line>\d+):(?P<column>\d+)\n(?P<lines>(?:[ \d]*[│·].*\n?)*)")
-_LABEL = re.compile(r"^ +│[ │╭╰─^']*+(?!naga::)(.+)$", re.MULTILINE)
+from taskgraph.wgsl.source import sendable
 
 
 @dataclass(slots=True, eq=False)
@@ -52,7 +48,7 @@ class Pipelines:
             except wgpu.GPUError as error:
                 if is_loss(error):
                     raise
-                raise _shader_error(kernel, code.source, error) from None
+                raise shader_error(kernel, code.source, error) from None
             self._modules[kernel.key] = module, code
         return self._modules[kernel.key]
 
@@ -83,7 +79,7 @@ class Pipelines:
         except wgpu.GPUError as error:
             if is_loss(error):
                 raise
-            raise _shader_error(kernel, code.source, error) from None
+            raise shader_error(kernel, code.source, error) from None
         compiled = self.compiled[kernel.key] = Pipeline(pipeline, native.handle(pipeline), groups)
         return compiled
 
@@ -111,17 +107,3 @@ def is_loss(error: Exception) -> bool:
 
 def _label(kernel: Shader) -> str:
     return ascii(kernel.name)[1:-1]
-
-
-def _shader_error(kernel: Shader, source: Source, error: Exception) -> ShaderError:
-    detail = re.sub(r"\AValidation Error\s+Caused by:\s+In .*\s+", "", str(error))
-    detail = _EXCERPT.sub(lambda excerpt: _users_excerpt(source, excerpt), detail)
-    return ShaderError(f"kernel {kernel.name!r} is not valid: {detail.strip()}")
-
-
-def _users_excerpt(source: Source, excerpt: re.Match[str]) -> str:
-    """wgpu quotes the text that it was given, in which includes, macros and mends have moved things."""
-    earlier_lines = source.text.split("\n")[: int(excerpt["line"]) - 1]
-    file, offset = source.locate(sum(len(line) + 1 for line in earlier_lines) + int(excerpt["column"]) - 1)
-    labels = "; ".join(_LABEL.findall(excerpt["lines"]))
-    return f"  {file.place(offset)}: {labels}".rstrip(": ") + f"\n{file.excerpt(offset)}\n"

@@ -65,6 +65,7 @@ LATER_PASSES: list[list[Mend]] = [
         builtins.rough_asin,
         builtins.missing_parentheses,
         constants.constant_let,
+        constants.constant_in_shift,
         constants.constant_vector,
         constants.constant_function,
         control.load_before_exit,

@@ -9,7 +9,16 @@ from taskgraph.wgsl.terms import Phase, Term, Terms
 from taskgraph.wgsl.values import SUFFIXES, scalar_in
 
 _SUFFIX = {scalar: suffix for suffix, scalar in SUFFIXES.items()}
-_NOT_FOLDED = ("atanh", "bitcast", "dot4I8Packed", "dot4U8Packed", "extractBits", "mix", "smoothstep")
+_NOT_FOLDED = (
+    "atanh",
+    "bitcast",
+    "dot4I8Packed",
+    "dot4U8Packed",
+    "extractBits",
+    "insertBits",
+    "mix",
+    "smoothstep",
+)
 _CHECKED_OPERATORS = ("<<", ">>", "/", "%")
 
 
@@ -49,6 +58,21 @@ def _judged_lets(terms: Terms, lets: Container[Declaration | None]) -> set[Decla
         elif term.step.operation == "call" and not term.constructs:
             harmless.update(operands)
     return {term.declaration for term in known - harmless}
+
+
+def constant_in_shift(rewriter: Rewriter) -> None:
+    """Only a constant count may be refused as too large, but naga also judges the parts of a vector."""
+    for terms in rewriter.functions.values():
+        vectors = [each for each in terms.by_step.values() if each.constructs and each.phase is Phase.RUN]
+        parts = (part for vector in vectors if isinstance(vector.type, Vector) for part in vector.arguments)
+        if not any(number >= 32 for part in parts for number in terms.numbers(part) or ()):
+            continue
+        counts = [each.operands[1] for each in terms.by_step.values() if each.step.text in ("<<", ">>")]
+        assignments = (each for each in terms.function.statements if each.kind in ("<<=", ">>="))
+        for count in counts + [terms.by_step[each.operands[1]] for each in assignments]:
+            if isinstance(count.type, Vector) and count.phase is Phase.RUN:
+                definition = f"(n: {count.type}) -> {count.type} {{ return n; }}"
+                rewriter.wrap(count, rewriter.helper(count.span.start, "count", definition))
 
 
 def override_expression(rewriter: Rewriter) -> None:
