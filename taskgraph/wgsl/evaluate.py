@@ -4,7 +4,7 @@ Each declaration is evaluated once, after what it depends on, without recursion.
 becomes an `Unknown`, which raises only when the interface asks for it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import taskgraph.wgsl.operations as operations
@@ -76,10 +76,10 @@ class Evaluator:
         self._settle_all(expression)
         return _type_behind(self._run(expression))
 
-    def value(self, expression: Expression) -> Value | None:
+    def values(self, expression: Expression) -> list[Value | None]:
+        """That of each step, where it has one."""
         self._settle_all(expression)
-        meaning = self._run(expression)
-        return meaning if isinstance(meaning, Value) else None
+        return [each if isinstance(each, Value) else None for each in self._results(expression)]
 
     def _settle_all(self, expression: Expression) -> None:
         for step in expression:
@@ -168,6 +168,10 @@ class Evaluator:
         return number
 
     def _run(self, expression: Expression) -> Meaning:
+        *_, last = self._results(expression)
+        return last
+
+    def _results(self, expression: Expression) -> Iterator[Meaning]:
         stack: list[Meaning] = []
         for step in expression:
             first = len(stack) - step.arity
@@ -178,7 +182,7 @@ class Evaluator:
                 cause = error.cause if isinstance(error, _Blocked) else Unknown(step.offset, str(error))
                 result = cause._replace(type=result_type(step, [_type_behind(each) for each in operands]))
             stack[first:] = [result]
-        return stack[0]
+            yield result
 
     def _step(self, step: Step, operands: Sequence[Meaning]) -> Meaning:
         match step.operation:

@@ -168,7 +168,7 @@ class ExpressionParser:
         name = self.advance().text
         start = len(self.steps)
         arguments = [self.kept_expression() for _ in self.items_until(")")] if self.accept("(") else []
-        if name == "builtin" and arguments:
+        if name == "builtin" and arguments and self.steps[-1].operation == "name":
             self.builtin = self.steps[-1].text
             self.module.builtin_values.add(self.builtin)
         if name in _ATTRIBUTES_OF_KEYWORDS:

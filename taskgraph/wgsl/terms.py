@@ -72,6 +72,7 @@ class Terms:
     def __init__(self, module: Module, evaluator: Evaluator, function: Declaration) -> None:
         self.function, self._evaluator = function, evaluator
         self.by_step: dict[Step, Term] = {}
+        self._values: dict[Step, Value | None] = {}
         stack: list[Term] = []
         for position, step in enumerate(function.steps):
             first = len(stack) - step.arity
@@ -87,9 +88,10 @@ class Terms:
 
     def numbers(self, term: Term) -> list[float] | None:
         """The components of a constant scalar or vector, if they can be worked out."""
-        value: Value | None = None
-        if term.phase is not Phase.RUN:
-            value = self._evaluator.value(self.function.steps[term.steps])
+        if term.phase is not Phase.RUN and term.step not in self._values:
+            steps = self.function.steps[term.steps]
+            self._values.update(zip(steps, self._evaluator.values(steps), strict=True))
+        value = self._values.get(term.step)
         try:
             return None if value is None else [component.number for component in components(value)]
         except NoValue:

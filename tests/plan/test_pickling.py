@@ -17,8 +17,8 @@ from tests.plan.support import RAMP, N, axpy, axpy_graph, chunks_graph, read, ru
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def stored(name):
-    return pickle.loads((FIXTURES / f"{name}-v1.pickle").read_bytes())
+def stored(name, version=1):
+    return pickle.loads((FIXTURES / f"{name}-v{version}.pickle").read_bytes())
 
 
 def reloaded(value):
@@ -29,6 +29,14 @@ def test_a_version_1_kernel_still_runs(gpu):
     x = gpu.upload(RAMP)
     gpu.compute(stored("kernel")(data=x, by=2), threads=N)
     same(read(gpu, x), 2 * RAMP + 5)
+
+
+def test_a_version_2_kernel_still_runs_and_checks_its_indices(gpu):
+    x, kernel = gpu.upload(RAMP), stored("kernel", version=2)
+    gpu.compute(kernel(data=x, by=2), threads=N)
+    same(read(gpu, x), 2 * RAMP + 5)
+    with pytest.raises(tg.NodeError, match=rf"'line'.*main\.wgsl:5:\d+: index {N} "):
+        gpu.compute(kernel(data=x, by=2), threads=N + 1).result()
 
 
 @pytest.mark.parametrize("name", ["graph", "plan"])

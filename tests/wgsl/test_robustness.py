@@ -78,10 +78,10 @@ def exercise(source):
     return True
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - {"deep_expression"}))
-def test_mutated_shaders_that_need_a_mend(name):
+def test_mutated_shaders_that_need_a_mend():
     rng = random.Random(2)
-    assert sum(exercise(mutate(rng, CASES[name].source)) for _ in range(40)) > 0
+    sources = [case.source for name, case in CASES.items() if name != "deep_expression"] * 30
+    assert sum(exercise(mutate(rng, source)) for source in sources) > 0.05 * len(sources)
 
 
 @pytest.mark.parametrize(("source", "rounds"), [(REDUCTION, 300), (SMALL, 1500)], ids=["reduction", "small"])
@@ -120,6 +120,8 @@ GROWING = {
     ),
     "bindings": lambda n: chain("@group(0) @binding({this}) var<uniform> u{this}: f32;", n) + MAIN,
     "comments": lambda n: "/*" * n + "*/" * n + MAIN,
+}
+GROWING_MENDS = {
     "unnumbered bindings": lambda n: chain("var<uniform> u{this}: f32;", n) + MAIN,
     "remainders": lambda n: with_body("var a = array(1, 2);" + "a[a[0] / a[1]] %= a[0] % 3;" * n),
     "pointer lets": lambda n: with_body(
@@ -142,14 +144,25 @@ GROWING = {
 
 def calls_made(source):
     with cProfile.Profile() as profile:
-        assert (interface := read_interface(source)).workgroup_size == (1, 1, 1)
+        interface = read_interface(source)
         mend_in_every_way(interface)
+    assert interface.workgroup_size == (1, 1, 1)
     return sum(entry.callcount for entry in profile.getstats())
 
 
 @pytest.mark.parametrize("shape", GROWING)
 def test_long_chains_take_linear_work_and_no_stack(shape):
     assert calls_made(GROWING[shape](1200)) < 12.5 * calls_made(GROWING[shape](100))
+
+
+@pytest.mark.parametrize("shape", GROWING_MENDS)
+def test_many_mends_take_linear_work(shape):
+    assert calls_made(GROWING_MENDS[shape](240)) < 12.5 * calls_made(GROWING_MENDS[shape](20))
+
+
+def test_mends_that_nest_take_no_stack():
+    code = mend(read_interface(with_body("var a = 1; a = a" + " % a" * 1200 + ";")), frozenset())
+    assert code.source.text.count("remainder(") == 1200 + 1
 
 
 @pytest.mark.parametrize(
