@@ -20,6 +20,7 @@ SECTIONS = [
     "service",
     "matmul",
     "language_model",
+    "mends",
     "estimates",
     "scaling",
     "soak",
