@@ -27,6 +27,9 @@ from taskgraph.wgsl.layout import (
 from taskgraph.wgsl.syntax import Step
 from taskgraph.wgsl.values import NoValue, Value, common_type, scalar_of, shaped_like
 
+BUILT_IN_RESULT = "a built-in function's result"
+"""The name of such a struct, which a shader has no way to write."""
+
 _COMPARISONS = frozenset({"==", "!=", "<", "<=", ">", ">="})
 
 
@@ -95,7 +98,7 @@ def _pointed_at(types: Sequence[Type]) -> Type:
 def _record(**members: Type) -> Type:
     types = map(values.concrete, members.values())
     declared = [DeclaredMember(name, t, t.size, t.alignment) for name, t in zip(members, types, strict=True)]
-    return Struct("a built-in function's result", declared)
+    return Struct(BUILT_IN_RESULT, declared)
 
 
 def _fraction_and_exponent(types: Sequence[Type]) -> Type:

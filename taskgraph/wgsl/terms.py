@@ -57,6 +57,14 @@ class Term:
         )
 
     @property
+    def root(self) -> "Term":
+        """What is left without members, indices and prefixes: `a` of `&a[i].b`."""
+        term = self
+        while term.step.operation in ("member", "index", "unary"):
+            term = term.operands[0]
+        return term
+
+    @property
     def constructs(self) -> bool:
         """Whether it calls a type."""
         if self.step.operation != "call" or self.builtin == "bitcast":

@@ -10,7 +10,7 @@ import pytest
 import taskgraph as tg
 from taskgraph.backends.webgpu.adapters import shader_target
 from taskgraph.wgsl import mends, read_interface
-from tests.wgsl.mend_cases import CASES, run
+from tests.wgsl.mend_cases import CASES, Case, run
 from tests.wgsl.shaders import code_of
 
 MENDS = {each.__name__: each for each_pass in (mends.FIRST_PASS, *mends.LATER_PASSES) for each in each_pass}
@@ -55,6 +55,72 @@ def test_wgpu_still_needs_it(unmended, name):
             assert is_needed == ("old Mesa" in shader_target(gpu.wgpu_device()))
     else:
         assert is_needed
+
+
+STORED = "ptr<storage, array<i32>, read_write>"
+BUMP = "fn bump(p: ptr<function, i32>) { *p += 1; }"
+UNIFORM = "@group(0) @binding(2) var<uniform> same: U;"
+AWKWARD = {
+    "a parameter named as another buffer": Case(
+        "f(&out);",
+        [0, 101],
+        f"""fn bump(p: ptr<storage, i32, read_write>) {{ *p += 1; }}
+        fn f(n: {STORED}) {{ let q = &n[1]; bump(q); *q += 100; }}""",
+    ),
+    "a local that hides a pointer's variable": Case(
+        "let p = &out[n[1]]; var out = array(0, 0); let q = p; *q = 7; bump(&out[0]);", [0, 7], BUMP
+    ),
+    "a pointer whose index changes later": Case(
+        "var a = array(0, 0); var i = 1; for (let p = &a[i]; i > 0; i--) { i = 0; bump(p); } out[0] = a[1];",
+        [1],
+        BUMP,
+    ),
+    "a local named as a type": Case(
+        "let cell = n[2]; let vec2 = 1; var row: Row; row[1].v = cell + bitcast<vec2i>(vec2u(3)).y + vec2;"
+        "out[0] = row[1].v;",
+        [6],
+        "struct cell { v: i32 } alias Row = array<cell, 4>;",
+    ),
+    "an index that would close a template": Case(
+        "var a = array(5, 6); let x = n[0]; f(x < n[1], &a[n[2] >> 1]); out[0] = a[1];",
+        [7],
+        "fn f(c: bool, p: ptr<function, i32>) { *p += i32(c); }",
+    ),
+    "a pointer to a uniform that becomes storage": Case(
+        "out[0] = f(&same);",
+        [4],
+        f"struct U {{ m: mat2x2f, i: i32 }} {UNIFORM} fn f(p: ptr<uniform, U>) -> i32 {{ return p.i; }}",
+    ),
+    "a long gap in a uniform": Case(
+        "out[0] = same.b;", [128], f"struct U {{ a: i32, @align(512) b: i32 }} {UNIFORM}"
+    ),
+    "a gap after a struct in a uniform": Case(
+        "out[0] = same.b;", [8], f"struct I {{ v: i32 }} struct U {{ @size(32) i: I, b: i32 }} {UNIFORM}"
+    ),
+    "a short loop up to an override, in a long one": Case(
+        "var s = 0; for (var i = 0; i < n[200] * 100; i++) {"
+        " for (var j = 0; j < min(K, 8); j++) { s += n[1]; } } out[0] = s;",
+        [80_000],
+        "override K = 4;",
+    ),
+    "a pointer into a built-in function's result": Case(
+        "var parts = frexp(f32(n[3])); bump(&parts.exp);", "refused", BUMP
+    ),
+    "a pointer of another type": Case("var a = array(1u, 2u); bump(&a[1]);", "refused", BUMP),
+    "an assignment to a let": Case("let v = vec2(1, 2); v.y = 3; out[0] = v.y;", "refused"),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_surroundings(scheduler, name):
+    assert run(scheduler, AWKWARD[name]) == AWKWARD[name].expected
+
+
+def test_an_error_has_the_users_names(scheduler):
+    kernel = tg.Kernel("""var<workgroup> w: i32; fn step(k: i32) -> i32 { return k / 2u; }
+        @compute @workgroup_size(1) fn main() { w = step(w); }""")
+    with pytest.raises(tg.ShaderError, match="'step' is invalid"):
+        scheduler.compute(kernel(), threads=1)
 
 
 ORDINARY = """

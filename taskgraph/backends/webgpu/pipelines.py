@@ -48,7 +48,7 @@ class Pipelines:
             except wgpu.GPUError as error:
                 if is_loss(error):
                     raise
-                raise shader_error(kernel, code.source, error) from None
+                raise shader_error(kernel, code, error) from None
             self._modules[kernel.key] = module, code
         return self._modules[kernel.key]
 
@@ -79,7 +79,7 @@ class Pipelines:
         except wgpu.GPUError as error:
             if is_loss(error):
                 raise
-            raise shader_error(kernel, code.source, error) from None
+            raise shader_error(kernel, code, error) from None
         compiled = self.compiled[kernel.key] = Pipeline(pipeline, native.handle(pipeline), groups)
         return compiled
 

@@ -17,6 +17,7 @@ from unicodedata import east_asian_width
 
 from taskgraph.errors import ShaderError
 from taskgraph.graph.launches import Shader
+from taskgraph.wgsl.mends import Code
 from taskgraph.wgsl.source import Source
 
 _PREAMBLE = re.compile(r"\AValidation Error\s+Caused by:\s+In .*\s+")
@@ -26,9 +27,9 @@ _LABELLED = re.compile(r" +│(?:[ │╭╰─]|\^++(?= +\^))*+(?P<carets>\^* ?
 _TAB = 4
 
 
-def shader_error(kernel: Shader, source: Source, error: Exception) -> ShaderError:
-    detail = _EXCERPT.sub(lambda excerpt: _users_excerpt(source, excerpt), _PREAMBLE.sub("", str(error)))
-    return ShaderError(f"kernel {kernel.name!r} is not valid: {detail.strip()}")
+def shader_error(kernel: Shader, code: Code, error: Exception) -> ShaderError:
+    detail = _EXCERPT.sub(lambda excerpt: _users_excerpt(code.source, excerpt), _PREAMBLE.sub("", str(error)))
+    return ShaderError(f"kernel {kernel.name!r} is not valid: {code.with_users_names(detail).strip()}")
 
 
 def _users_excerpt(source: Source, excerpt: re.Match[str]) -> str:

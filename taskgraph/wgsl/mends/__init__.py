@@ -42,7 +42,6 @@ FIRST_PASS: list[Mend] = [
     declarations.uniform_matrix,
     declarations.inherited_alignment,
     names.shadowing_in_continuing,
-    control.endless_loop,
 ]
 LATER_PASSES: list[list[Mend]] = [
     [indices.check_indices],
@@ -68,6 +67,7 @@ LATER_PASSES: list[list[Mend]] = [
         constants.constant_in_shift,
         constants.constant_vector,
         constants.constant_function,
+        control.endless_loop,
         control.load_before_exit,
         control.continue_in_switches,
         control.let_in_continuing,
@@ -97,10 +97,10 @@ ONLY_FOR: dict[Mend, Trait] = {
 @lru_cache(maxsize=128)
 def mend(interface: Interface, target: Target, *, checked: bool = False, folded: bool = False) -> Code:
     """Raises ShaderError for what cannot be mended."""
-    job = Job(interface, _free_prefix(interface.source.text), checked, folded)
+    job = Job(interface, checked, folded)
     declared = _after(_first_pass(job), FIRST_PASS, target)
     plain = declared.code
-    rewriter = renamed = _after(declared, [names.rename_predeclared], target)
+    rewriter = renamed = _after(declared, [names.rename_hiding], target)
     for mends in LATER_PASSES:
         rewriter = _after(rewriter, mends, target)
     return plain if rewriter is renamed else rewriter.code
@@ -113,11 +113,12 @@ def index_error(interface: Interface, report: bytes) -> IndexError | None:
 
 @lru_cache(maxsize=128)
 def _places(interface: Interface) -> indices.Places:
-    return indices.Places(_first_pass(Job(interface, "")))
+    return indices.Places(_first_pass(Job(interface)))
 
 
 def _first_pass(job: Job) -> Rewriter:
-    return Rewriter(Code(job.interface.source, job.interface.entry_point, job.interface.constants), job)
+    source, interface = job.interface.source, job.interface
+    return Rewriter(Code(source, interface.entry_point, interface.constants, _free_prefix(source.text)), job)
 
 
 def _after(rewriter: Rewriter, mends: Iterable[Mend], target: Target) -> Rewriter:

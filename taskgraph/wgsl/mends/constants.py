@@ -34,10 +34,11 @@ def constant_let(rewriter: Rewriter) -> None:
             and (value := terms.initial(each.declaration))
             and value.phase is not Phase.RUN
         }
-        judged = _judged_lets(terms, lets)
+        judged, kept = _judged_lets(terms, lets), _kept_lets(terms)
         for let, (start, value) in lets.items():
             names_local = any(step.local for step in terms.function.steps[value.steps])
-            if has_overrides or let in judged or names_local or not isinstance(value.type, Scalar):
+            is_risky = has_overrides or let in judged or names_local or not isinstance(value.type, Scalar)
+            if is_risky and let not in kept:
                 rewriter.rewrites.replace(Span(start, start + len("let")), "var")
 
 
@@ -58,6 +59,16 @@ def _judged_lets(terms: Terms, lets: Container[Declaration | None]) -> set[Decla
         elif term.step.operation == "call" and not term.constructs:
             harmless.update(operands)
     return {term.declaration for term in known - harmless}
+
+
+def _kept_lets(terms: Terms) -> set[Declaration | None]:
+    """Those that are assigned to, which must stay an error, and those that wgpu takes for a constant lane."""
+    assignments = (each for each in terms.function.statements if each.operands and each.kind != "call")
+    used = [terms.by_step[each.operands[0]].root for each in assignments]
+    broadcasts = (
+        each for each in terms.by_step.values() if each.builtin in ("subgroupBroadcast", "quadBroadcast")
+    )
+    return {term.declaration for term in used + [lane for each in broadcasts for lane in each.arguments[1:]]}
 
 
 def constant_in_shift(rewriter: Rewriter) -> None:

@@ -1,5 +1,6 @@
 """Control flow that naga or a driver gets wrong."""
 
+from collections import defaultdict
 from itertools import takewhile
 
 from taskgraph.wgsl.layout import Pointer
@@ -25,11 +26,12 @@ def load_before_exit(rewriter: Rewriter) -> None:
 
     So such a loop gets an earlier exit, which is never taken, though the driver cannot tell.
     """
+    loaders = _loaders(rewriter)
     for terms in rewriter.functions.values():
         loops = [each.loop for each in terms.function.statements if each.loop]
         if not loops:
             continue
-        plain = _plain_spans(terms)
+        plain = _plain_spans(terms, loaders)
         for _, condition, _, (start, _) in (each for each in loops if each.condition not in plain):
             turns = rewriter.helper(start, "turns", ": u32;", keyword="var<private>")
             # It stays even. Mesa would misjudge the loop's length from a plain counter.
@@ -41,12 +43,24 @@ def load_before_exit(rewriter: Rewriter) -> None:
                 rewriter.rewrites.replace(Span(start, start + 1), f"{{ if !{again}() {{ break; }}")
 
 
-def _plain_spans(terms: Terms) -> set[Span]:
-    """Of the expressions that are not constant, and read neither storage nor workgroup memory."""
+def _loaders(rewriter: Rewriter) -> set[Declaration]:
+    """The variables in storage and workgroup memory, and the functions that reach one."""
+    users: defaultdict[Declaration | None, list[Declaration]] = defaultdict(list)
+    for terms, term in rewriter.terms():
+        users[term.declaration].append(terms.function)
+    pending = [each for each in rewriter.reached if each.space in ("storage", "workgroup")]
+    found = set()
+    while pending:
+        found.add(loader := pending.pop())
+        pending += users.pop(loader, ())
+    return found
+
+
+def _plain_spans(terms: Terms, loaders: set[Declaration]) -> set[Span]:
+    """Of the expressions that are not constant, and use none of those."""
     loading: set[Term] = set()
     for term in terms.by_step.values():
-        is_shared = term.declaration is not None and term.declaration.space in ("storage", "workgroup")
-        may_load = is_shared or term.has_effects or isinstance(term.type, Pointer)
+        may_load = term.declaration in loaders or isinstance(term.type, Pointer)
         if term.builtin != "arrayLength" and (may_load or not loading.isdisjoint(term.operands)):
             loading.add(term)
     return {term.span for term in terms.by_step.values() if term.phase is Phase.RUN and term not in loading}

@@ -58,11 +58,9 @@ class _Entry:
         parameters = listed(
             (f"@builtin({builtin}) {name}: ", type) for builtin, (name, type) in self._parameters.items()
         )
-        head = Span(old.start, old.offset + len(old.name))
-        rewriter.add(
-            old.offset, head, "(", *parameters, ") { ", *statements, f" {inner}(", *arguments, "); }"
-        )
-        rewriter.rewrites.replace(head, f"fn {inner}")
+        head = f"@compute @workgroup_size{rewriter.job.interface.workgroup_size} fn {old.name}("
+        rewriter.add(old.offset, head, *parameters, ") { ", *statements, f" {inner}(", *arguments, "); }")
+        rewriter.rewrites.replace(Span(old.start, old.offset + len(old.name)), f"fn {inner}")
         for parameter in old.parameters:
             if parameter.start < parameter.offset:
                 rewriter.rewrites.replace(Span(parameter.start, parameter.offset), " ")

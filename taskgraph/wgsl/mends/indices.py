@@ -18,7 +18,9 @@ REPORT_BYTES = _REPORT.size
 def unchecked_index(rewriter: Rewriter) -> None:
     """naga leaves the check to OpenGL's driver, which does not look after workgroup memory."""
     for base, index, array in _dynamic_indices(rewriter):
-        if not array.runtime_sized and _may_be_shared(base):
+        variable = base.root.declaration
+        may_be_shared = isinstance(base.root.type, Pointer) or (variable and variable.space == "workgroup")
+        if may_be_shared and not array.runtime_sized:
             _clamp(rewriter, index, array)
 
 
@@ -27,12 +29,6 @@ def wide_index(rewriter: Rewriter) -> None:
     for _, index, array in _dynamic_indices(rewriter):
         if not array.runtime_sized and _type(index).size == 8:
             _clamp(rewriter, index, array)
-
-
-def _may_be_shared(term: Term) -> bool:
-    while term.step.operation in ("member", "index", "unary"):
-        term = term.operands[0]
-    return isinstance(term.type, Pointer) or bool(term.declaration and term.declaration.space == "workgroup")
 
 
 def _clamp(rewriter: Rewriter, index: Term, array: Repeated) -> None:

@@ -8,17 +8,17 @@ from taskgraph.wgsl.predeclared import GENERATORS, TYPES
 from taskgraph.wgsl.syntax import Declaration, Span
 
 _PREDECLARED = {*FUNCTIONS, *GENERATORS, *TYPES, "atomic", "ptr", "function", "private", "read_write"}
-_USED_IN_FUNCTIONS = {"arrayLength", "array", "u32"}
-"""Mends put everything else into functions of their own, where no local name hides it."""
 
 
-def rename_predeclared(rewriter: Rewriter) -> None:
-    """The mends use WGSL's own names, which the user's must not hide."""
-    outer = rewriter.module.declarations.values()
-    inner = [parameter for function in outer for parameter in function.parameters]
-    inner += [each.declaration for function in outer for each in function.statements if each.declaration]
-    hiding = [each for each in outer if each.name in _PREDECLARED]
-    names = _rename(rewriter, hiding + [each for each in inner if each.name in _USED_IN_FUNCTIONS])
+def rename_hiding(rewriter: Rewriter) -> None:
+    """The mends use WGSL's own names and the module's, wherever they like. So nothing may hide those."""
+    outer = rewriter.module.declarations
+    inner = [parameter for function in outer.values() for parameter in function.parameters]
+    inner += [
+        each.declaration for function in outer.values() for each in function.statements if each.declaration
+    ]
+    hiding = [each for each in (*outer.values(), *inner) if each.name in _PREDECLARED]
+    names = _rename(rewriter, hiding + [each for each in inner if each.name in outer])
     overrides = {each.name: name for each, name in names.items() if each.kind == "override"}
     rewriter.code = replace(
         rewriter.code,
@@ -38,7 +38,7 @@ def shadowing_in_continuing(rewriter: Rewriter) -> None:
 
 def _rename(rewriter: Rewriter, declarations: list[Declaration]) -> dict[Declaration, str]:
     names = {each: rewriter.new_name(each.name) for each in declarations}
-    mentions = [(each, each.offset) for each in declarations]
+    mentions = [(each, each.offset) for each in names]
     for step in rewriter.module.steps() if names else ():
         if (declaration := rewriter.module.resolve(step)) and declaration in names:
             mentions.append((declaration, step.offset))

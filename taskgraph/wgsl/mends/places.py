@@ -56,7 +56,7 @@ def place_of(term: Term, known: Mapping[Declaration, Place]) -> Place | None:
             steps, types, values = (
                 steps + "[{}]",
                 (*types, str(concrete(index.type))),
-                (*values, (index.span,)),
+                (*values, ("(", index.span, ")")),
             )
     return Place(Route(start, steps, types), values)
 

@@ -7,6 +7,7 @@ indices, and makes the pointer itself.
 
 from typing import TypeAlias
 
+from taskgraph.wgsl.inference import BUILT_IN_RESULT
 from taskgraph.wgsl.layout import Pointer
 from taskgraph.wgsl.limits import MAX_COPIES, MAX_SOURCE_CHARACTERS
 from taskgraph.wgsl.mends.places import Place, Route, Value, place_of
@@ -74,23 +75,19 @@ class _Copier:
         new_name, places = self._rewriter.new_name, _Places()
         parameters: list[Value] = []
         pointers: list[Part] = []
-        # The user's names come last, since one may hide the variable that a route starts from.
-        names: list[Part] = []
         for parameter, route in zip(function.parameters, routes, strict=True):
             assert parameter.type is not None
-            name, type = new_name(parameter.name), parameter.type[-1].span
-            names.append(f"let {parameter.name} = {name}; ")
             if route is None:
-                parameters.append((f"{name}: ", type))
+                parameters.append((f"{parameter.name}: ", parameter.type[-1].span))
                 continue
             values = {new_name("part"): each for each in route.types}
             parameters += [(f"{value}: {each}",) for value, each in values.items()]
             places[parameter] = Place(route).named(list(values))
-            pointers += f"let {name}: ", type, " = ", *places[parameter].pointer(), "; "
+            pointers += f"let {parameter.name} = ", *places[parameter].pointer(), "; "
         self._redirect_calls(function, rewrites := Rewrites(self._rewriter.code.source), places)
         returns: Value = (" -> ", function.type[-1].span) if function.type else ()
         head = f"\nfn {self._names[function, routes]}(", *listed(parameters), ")", *returns
-        parts = *head, " { ", *pointers, *names, function.body, " }"
+        parts = *head, " { ", *pointers, function.body, " }"
         self._rewriter.added += rewrites.applied(parts, function.offset)
 
     def _redirect_calls(self, function: Declaration, rewrites: Rewrites, places: _Places) -> None:
@@ -105,7 +102,7 @@ class _Copier:
         calls = [term for term in terms.by_step.values() if term.step.operation == "call"]
         if not sum(self._redirect(call, rewrites, places) for call in calls):
             return
-        # By the time of a call, an index may have changed, or a name been hidden. So a `let` keeps both.
+        # By the time of a call, an index may have changed, or a local be hidden. So a `let` keeps both.
         for statement, initializer, place, names in lets:
             earlier: list[Part] = []
             for name, value in zip(names, place.values, strict=True):
@@ -121,9 +118,8 @@ class _Copier:
         values: list[Value] = []
         # With the wrong number of arguments it stays as it is, for wgpu to report.
         for position, argument in enumerate(call.arguments if len(call.arguments) == len(routes) else ()):
-            type = self._rewriter.evaluator.known_type(function.parameters[position])
             place = place_of(argument, places)
-            if place and isinstance(type, Pointer) and (place.route.steps or type.space not in _PASSABLE):
+            if place and self._needs_copy(argument, place, function.parameters[position]):
                 routes[position] = place.route
                 values += place.values
             else:
@@ -132,3 +128,17 @@ class _Copier:
         if any(routes):
             rewrites.replace(call.span, f" {name}(", *listed(values), ")")
         return any(routes)
+
+    def _needs_copy(self, argument: Term, place: Place, parameter: Declaration) -> bool:
+        given, wanted = argument.type, self._rewriter.evaluator.known_type(parameter)
+        if not (isinstance(given, Pointer) and isinstance(wanted, Pointer)):
+            return False
+        if str(given.target) != str(wanted.target):
+            problem = (
+                f"'{parameter.name}' takes a pointer to {wanted.target}, and this one is to {given.target}"
+            )
+            raise self._rewriter.error(argument, problem)
+        if place.route.steps and any(BUILT_IN_RESULT in type for type in place.route.types):
+            problem = f"a pointer into {BUILT_IN_RESULT} cannot be passed: copy the member to a `var` first"
+            raise self._rewriter.error(argument, problem)
+        return bool(place.route.steps) or wanted.space not in _PASSABLE

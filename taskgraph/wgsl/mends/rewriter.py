@@ -1,5 +1,6 @@
 """One pass over a shader: what it can look at, and the changes that it has made."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,6 +24,11 @@ class Code:
     source: Source
     entry_point: str
     constants: Mapping[str, float]
+    prefix: str = ""
+    """That of each name which a mend has made. No name of the user's begins with it."""
+
+    def with_users_names(self, message: str) -> str:
+        return re.sub(rf"\b(?:{self.prefix}\d+_)+", "", message) if self.prefix else message
 
 
 @dataclass(frozen=True)
@@ -30,19 +36,14 @@ class Job:
     """What stays the same from pass to pass."""
 
     interface: Interface
-    prefix: str
-    """No name of the user's begins with it."""
     checked: bool = False
     folded: bool = False
     numbers: Iterator[int] = field(default_factory=count)
 
-    def new_name(self, stem: str) -> str:
-        return f"{self.prefix}{next(self.numbers)}_{stem}"
-
 
 class Rewriter:
     def __init__(self, code: Code, job: Job) -> None:
-        self.code, self.job, self.new_name = code, job, job.new_name
+        self.code, self.job = code, job
         self.rewrites = Rewrites(code.source)
         self.added: list[Piece] = []
         self._helpers: dict[str, str] = {}
@@ -88,11 +89,11 @@ class Rewriter:
     def statements(self) -> Iterator[tuple[Terms, Statement]]:
         return ((terms, each) for terms in self.functions.values() for each in terms.function.statements)
 
-    def text(self, span: Span) -> str:
-        return self.code.source.text[span.start : span.end]
+    def new_name(self, stem: str) -> str:
+        return f"{self.code.prefix}{next(self.job.numbers)}_{stem}"
 
     def error(self, term: Term, message: str) -> ShaderError:
-        return self.code.source.error(term.step.offset, message)
+        return self.code.source.error(term.step.offset, self.code.with_users_names(message))
 
     def add(self, place: int, *parts: Part) -> None:
         """A declaration at the end of the module, made for the text at `place`."""
