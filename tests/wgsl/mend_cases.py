@@ -79,7 +79,7 @@ CASES = {
     "division_by_zero": on_opengl("out[0] = n[7] / n[0]; out[1] = i32(u32(n[7]) % u32(n[0])) + 1;", [7, 1]),
     "float_to_integer": on_opengl("out[0] = i32(u32(f32(-n[5]))) + 1;", [1]),
     "widening": Case("out[0] = i32(i64(u32(-n[1])) >> 32) + 1; out[1] = i32(u64(-n[1]) >> 32);", [1, -1]),
-    "wide_bit_functions": Case("out[0] = i32(countTrailingZeros(u64(n[1]) << 40));", [40]),
+    "wide_bit_functions": Case("out[0] = i32(countLeadingZeros(u64(n[1]) << 40));", [23]),
     "signed_packing": Case("out[0] = i32(pack4x8snorm(vec4(f32(n[1]) * -0.5, 0, 0, 0)));", [256 - 63]),
     "constant_unpacking": Case("out[0] = i32(unpack2x16float(0x40003c00u).y);", [2]),
     "resizing_bitcast": Case(

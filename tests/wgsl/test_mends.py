@@ -50,7 +50,8 @@ def unmended():
 @pytest.mark.parametrize("name", CASES)
 def test_wgpu_still_needs_it(unmended, name):
     is_needed = unmended[name] != CASES[name].expected
-    if mends.ONLY_FOR.get(MENDS[name]) == "old Mesa":
+    # Newer Mesa puts up with the invalid code that naga makes for a wide index.
+    if mends.ONLY_FOR.get(MENDS[name]) == "old Mesa" or name == "wide_index":
         with tg.Scheduler(CASES[name].adapter) as gpu:
             assert is_needed == ("old Mesa" in shader_target(gpu.wgpu_device()))
     else:
