@@ -211,8 +211,11 @@ class SimulatedDevice:
     def _drained(self, job: _Job) -> None:
         if job.lost:
             return
-        for tag, block, at, region, start, nbytes in job.batch.drains if self._kernels is not None else ():
-            if tag not in job.skipped:
+        reporting = {node.id for node in job.batch.checked}
+        for tag, block, at, region, start, nbytes in job.batch.drains:
+            if tag in reporting:  # the engine reads this one, even where no data moves
+                region.view()[...] = 0
+            elif self._kernels is not None and tag not in job.skipped:
                 scatter(region.view(), region.form.packed, start, self._memory[block][at : at + nbytes])
         self.stages.finish(job)
         self._proceed()

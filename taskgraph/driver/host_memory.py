@@ -30,7 +30,7 @@ class HostMemory:
             array, self._spare_bytes = self._spare[nbytes].pop(), self._spare_bytes - nbytes
         else:
             try:
-                array = np.zeros(nbytes, np.uint8)  # a simulated device leaves a kernel's report as it is
+                array = np.empty(nbytes, np.uint8)
             except MemoryError:
                 had_spare = self._spare_bytes
                 self.trim()

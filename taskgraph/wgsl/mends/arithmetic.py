@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from taskgraph.wgsl.layout import I32, I64, U32, U64, Scalar, Type
+from taskgraph.wgsl.layout import F32, I32, I64, U32, U64, Scalar, Type
 from taskgraph.wgsl.mends.assignments import spell_out
 from taskgraph.wgsl.mends.rewriter import Rewriter
 from taskgraph.wgsl.terms import Phase, Term, Terms
@@ -49,8 +49,8 @@ def _safe_divisor(type: Type, scalar: Scalar) -> str:
 def float_to_integer(rewriter: Rewriter) -> None:
     """WGSL clamps to the range that both types can hold."""
     for argument, source, target in _conversions(rewriter):
-        if source.is_float and target.is_integer:
-            highest = np.nextafter(source.dtype.type(target.range.stop), source.dtype.type(0))
+        if source is F32 and target.is_integer:  # the only float that OpenGL has
+            highest = np.nextafter(np.float32(target.range.stop), np.float32(0))
             type, low, high = argument.type, float(target.range.start), float(highest)
             definition = f"(x: {type}) -> {type} {{ return clamp(x, {type}({low}), {type}({high})); }}"
             rewriter.wrap(argument, rewriter.helper(argument.span.start, "in_range", definition))
