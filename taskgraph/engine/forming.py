@@ -1,9 +1,9 @@
 """Numbers newly declared nodes, cuts them into segments, and finds the edges of each.
 
 A node stands alone if it may have to wait for more than the issue of earlier segments: for a user event,
-a function, a compile, the end of another node, or a node that itself stands alone. So independent nodes
-still pass it. Those that follow a compile stand alone only while it lasts: a loop would otherwise never
-get back to long segments. With several devices, only kernels share a segment.
+a function, a compile, a checked kernel's report, the end of another node, or a node that itself stands
+alone. So independent nodes still pass it. Those that follow a compile stand alone only while it lasts: a
+loop would otherwise never get back to long segments. With several devices, only kernels share a segment.
 """
 
 from collections import deque
