@@ -23,14 +23,14 @@ from taskgraph.wgsl.layout import (
     Struct,
     Type,
     Vector,
+    through_pointer,
 )
+from taskgraph.wgsl.operations import COMPARISONS
 from taskgraph.wgsl.syntax import Step
 from taskgraph.wgsl.values import NoValue, Value, common_type, scalar_of, shaped_like
 
 BUILT_IN_RESULT = "a built-in function's result"
 """The name of such a struct, which a shader has no way to write."""
-
-_COMPARISONS = frozenset({"==", "!=", "<", "<=", ">", ">="})
 
 
 def result_type(step: Step, operands: Sequence[Type | None]) -> Type | None:
@@ -40,12 +40,12 @@ def result_type(step: Step, operands: Sequence[Type | None]) -> Type | None:
             return operands[0] or _of_call(step.text, operands[1:])
         match step.operation, operands:
             case "index", [Type() as composite, _]:
-                composite = _through_pointer(composite)
+                composite = through_pointer(composite)
                 return composite.element if isinstance(composite, Repeated) else None
             case "member", [Type() as composite]:
-                return values.member(Value(_through_pointer(composite)), step.text).type
+                return values.member(Value(through_pointer(composite)), step.text).type
             case "unary", [Type() as operand]:
-                return Pointer(operand) if step.text == "&" else _through_pointer(operand)
+                return Pointer(operand) if step.text == "&" else through_pointer(operand)
             case "binary", [Type() as left, Type() as right]:
                 return _of_binary(step.text, left, right)
     except NoValue:
@@ -53,14 +53,10 @@ def result_type(step: Step, operands: Sequence[Type | None]) -> Type | None:
     return None
 
 
-def _through_pointer(type: Type) -> Type:
-    return type.target if isinstance(type, Pointer) else type
-
-
 def _of_binary(symbol: str, left: Type, right: Type) -> Type:
     if symbol in ("<<", ">>"):
         return left
-    if symbol in _COMPARISONS:
+    if symbol in COMPARISONS:
         return shaped_like(left, BOOL)
     scalar = scalar_of(common_type([left, right]))
     match symbol, left, right:
@@ -91,7 +87,7 @@ def _floating(types: Sequence[Type]) -> Type:
 
 
 def _pointed_at(types: Sequence[Type]) -> Type:
-    target = _through_pointer(types[0])
+    target = through_pointer(types[0])
     return scalar_of(target) if isinstance(target, Atomic) else target
 
 

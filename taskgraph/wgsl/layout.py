@@ -202,6 +202,11 @@ class Struct(Type):
         return _record(self.members, formats, self.size_with(count))
 
 
+def through_pointer(type: Type) -> Type:
+    """Members and elements are reached through a pointer as they are through its target."""
+    return type.target if isinstance(type, Pointer) else type
+
+
 def unwrapped(type: Type) -> Type:
     """Looks through a struct that holds nothing but one array."""
     if isinstance(type, Struct) and len(type.members) == 1 and isinstance(type.members[0].type, Array):

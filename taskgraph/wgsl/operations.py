@@ -27,15 +27,15 @@ from taskgraph.wgsl.values import (
 Function: TypeAlias = Callable[..., Any]
 
 
-def _divide(left: Number, right: Number) -> Number:
+def divide(left: Number, right: Number) -> Number:
     if isinstance(left, float):
         return left / right
     quotient = abs(left) // abs(right)  # WGSL rounds towards zero, Python downwards
     return quotient if (left < 0) == (right < 0) else -quotient
 
 
-def _remainder(left: Number, right: Number) -> Number:
-    return left - right * math.trunc(_divide(left, right))
+def remainder(left: Number, right: Number) -> Number:
+    return left - right * math.trunc(divide(left, right))
 
 
 def _clamp(number: Number, low: Number, high: Number) -> Number:
@@ -57,7 +57,7 @@ def _extract_bits(width: int, number: int, offset: int, count: int, signed: bool
     return bits - (1 << count) if signed and count and bits >> (count - 1) else bits
 
 
-_COMPARISONS: dict[str, Function] = {
+COMPARISONS: dict[str, Function] = {
     "==": operator.eq,
     "!=": operator.ne,
     "<": operator.lt,
@@ -69,8 +69,8 @@ _KEEPING_TYPE: dict[str, Function] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    "/": _divide,
-    "%": _remainder,
+    "/": divide,
+    "%": remainder,
     "&": operator.and_,
     "&&": operator.and_,
     "|": operator.or_,
@@ -157,13 +157,13 @@ def _on_scalars(name: str, operands: Sequence[Value]) -> Value:
         number, bits, offset, count = map(integer, operands)
         mask = ((1 << min(count, 64)) - 1) << min(offset, 64)
         return scalar(type, number & ~mask | bits << min(offset, 64) & mask)
-    function = _KEEPING_TYPE.get(name) or _COMPARISONS.get(name) or _ON_FLOATS.get(name)
+    function = _KEEPING_TYPE.get(name) or COMPARISONS.get(name) or _ON_FLOATS.get(name)
     if function is None:
         raise NoValue(f"'{shorten(name)}' is not a function that can be evaluated here")
     types = [operand.type for operand in operands]
     type = common_type([*types, ABSTRACT_FLOAT] if name in _ON_FLOATS else types)
     result = function(*(convert(operand, type).number for operand in operands))
-    return scalar(BOOL if name in _COMPARISONS else type, result)
+    return scalar(BOOL if name in COMPARISONS else type, result)
 
 
 def _shift(symbol: str, value: Value, amount: Value) -> Value:

@@ -48,13 +48,9 @@ class Term:
     @property
     def arguments(self) -> Sequence["Term"]:
         """Those of a call or an operator."""
-        return (
-            self.operands[1:]
-            if self.step.operation == "call"
-            else ()
-            if self.step.operation == "name"
-            else self.operands
-        )
+        if self.step.operation == "name":
+            return ()
+        return self.operands[1:] if self.step.operation == "call" else self.operands
 
     @property
     def root(self) -> "Term":

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from taskgraph.wgsl.source import LINE_BREAKS, Source, shorten
+from taskgraph.wgsl.source import LINE_BREAKS, File, Source, shorten
 
 NAME = "a name"
 NUMBER = "a number"
@@ -92,7 +92,7 @@ def _scan(source: Source) -> Iterator[Token]:
             position = number.end
             yield number
         elif group == "comment":
-            position = _end_of_comment(source, offset)
+            position = end_of_comment(source, offset)
         else:
             raise Unexpected(offset, f"unexpected character {text!r}")
     yield Token(END, "", len(source.text.rstrip(_BLANKS)))
@@ -113,7 +113,7 @@ def _read_number(source: Source, text: str, offset: int) -> Token:
     return Token(NUMBER, match[0], offset)
 
 
-def _end_of_comment(source: Source, start: int) -> int:
+def end_of_comment(source: Source | File, start: int) -> int:
     depth = 0
     for mark in _COMMENT_MARK.finditer(source.text, start):
         depth += 1 if mark[0] == "/*" else -1

@@ -1,6 +1,6 @@
 """Compound assignments."""
 
-from taskgraph.wgsl.layout import Pointer, Vector
+from taskgraph.wgsl.layout import Pointer, Vector, through_pointer
 from taskgraph.wgsl.mends.rewriter import Rewriter
 from taskgraph.wgsl.rewriting import Part
 from taskgraph.wgsl.syntax import Statement
@@ -20,7 +20,7 @@ def _found_once(rewriter: Rewriter, target: Term) -> tuple[list[Part], list[Part
     """Statements that find it, and an expression for it after those."""
     pointer, whole = rewriter.new_name("target"), target.operands[0]
     is_pointer = isinstance(whole.type, Pointer)
-    type = whole.type.target if isinstance(whole.type, Pointer) else whole.type
+    type = whole.type and through_pointer(whole.type)
     if target.step.operation == "unary" or not isinstance(type, Vector):
         return [f"let {pointer} = &", target.span, "; "], [f"*{pointer}"]
     # A component of a vector has no address.

@@ -132,8 +132,7 @@ def missing_parentheses(rewriter: Rewriter) -> None:
         _redirect(rewriter, call, "a: vec4u", f"return {call.builtin}(a);")
     for _, call in rewriter.terms():
         if call.builtin == "atomicSub" and call.type is I32 and len(call.arguments) == 2:
-            same = rewriter.helper(call.span.start, "amount", "(a: i32) -> i32 { return a; }")
-            rewriter.wrap(call.arguments[1], same)
+            rewriter.pass_through(call.arguments[1], I32)
 
 
 def _halves_of(word: str) -> str:

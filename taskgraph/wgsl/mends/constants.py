@@ -4,7 +4,7 @@ from collections.abc import Callable, Container
 
 from taskgraph.wgsl.layout import BOOL, F64, I64, U64, Scalar, Vector
 from taskgraph.wgsl.mends.rewriter import Rewriter
-from taskgraph.wgsl.syntax import Declaration, Span
+from taskgraph.wgsl.syntax import Declaration
 from taskgraph.wgsl.terms import Phase, Term, Terms
 from taskgraph.wgsl.values import SUFFIXES, scalar_in
 
@@ -28,18 +28,18 @@ def constant_let(rewriter: Rewriter) -> None:
     has_overrides = any(each.kind == "override" for each in rewriter.reached)
     for terms in rewriter.functions.values():
         lets = {
-            each.declaration: (each.span.start, value)
+            each.declaration: (each, value)
             for each in terms.function.statements
             if each.kind == "let"
             and (value := terms.initial(each.declaration))
             and value.phase is not Phase.RUN
         }
         judged, kept = _judged_lets(terms, lets), _kept_lets(terms)
-        for let, (start, value) in lets.items():
+        for let, (statement, value) in lets.items():
             names_local = any(step.local for step in terms.function.steps[value.steps])
             is_risky = has_overrides or let in judged or names_local or not isinstance(value.type, Scalar)
             if is_risky and let not in kept:
-                rewriter.rewrites.replace(Span(start, start + len("let")), "var")
+                rewriter.make_variable(statement)
 
 
 def _judged_lets(terms: Terms, lets: Container[Declaration | None]) -> set[Declaration | None]:
@@ -82,8 +82,7 @@ def constant_in_shift(rewriter: Rewriter) -> None:
         assignments = (each for each in terms.function.statements if each.kind in ("<<=", ">>="))
         for count in counts + [terms.by_step[each.operands[1]] for each in assignments]:
             if isinstance(count.type, Vector) and count.phase is Phase.RUN:
-                definition = f"(n: {count.type}) -> {count.type} {{ return n; }}"
-                rewriter.wrap(count, rewriter.helper(count.span.start, "count", definition))
+                rewriter.pass_through(count, count.type)
 
 
 def override_expression(rewriter: Rewriter) -> None:

@@ -107,7 +107,7 @@ def _keep(rewriter: Rewriter, terms: Terms, statement: Statement, let: Declarati
     term, start = terms.initial(let), statement.span.start
     assert term is not None
     if not isinstance(term.type, Pointer):
-        rewriter.rewrites.replace(Span(start, start + len("let")), "var")
+        rewriter.make_variable(statement)
         return None
     indices: list[Term] = []
     while term.step.operation != "name":

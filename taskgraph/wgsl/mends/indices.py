@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterator
 
-from taskgraph.wgsl.layout import Pointer, Repeated, Scalar
+from taskgraph.wgsl.layout import Pointer, Repeated, Scalar, through_pointer
 from taskgraph.wgsl.mends.rewriter import Rewriter
 from taskgraph.wgsl.rewriting import Part
 from taskgraph.wgsl.source import shorten
@@ -83,7 +83,7 @@ def _dynamic_indices(rewriter: Rewriter) -> Iterator[tuple[Term, Term, Repeated]
     for _, term in rewriter.terms():
         if term.step.operation == "index":
             base, index = term.operands
-            type = base.type.target if isinstance(base.type, Pointer) else base.type
+            type = base.type and through_pointer(base.type)
             is_integer = isinstance(index.type, Scalar) and index.type.is_integer
             if is_integer and isinstance(type, Repeated) and (index.phase is Phase.RUN or type.runtime_sized):
                 yield base, index, type

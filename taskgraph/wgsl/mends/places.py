@@ -53,11 +53,9 @@ def place_of(term: Term, known: Mapping[Declaration, Place]) -> Place | None:
         elif accessor.step.operation == "index":
             if (index := accessor.operands[1]).type is None:
                 return None
-            steps, types, values = (
-                steps + "[{}]",
-                (*types, str(concrete(index.type))),
-                (*values, ("(", index.span, ")")),
-            )
+            steps += "[{}]"
+            types += (str(concrete(index.type)),)
+            values += (("(", index.span, ")"),)  # or a `>` in it could close a template
     return Place(Route(start, steps, types), values)
 
 

@@ -9,6 +9,7 @@ from itertools import count
 from taskgraph.errors import ShaderError
 from taskgraph.wgsl.evaluate import Evaluator
 from taskgraph.wgsl.interface import Interface
+from taskgraph.wgsl.layout import Type
 from taskgraph.wgsl.overrides import read_overrides
 from taskgraph.wgsl.parse_module import parse
 from taskgraph.wgsl.rewriting import Part, Rewrites
@@ -108,6 +109,13 @@ class Rewriter:
 
     def wrap(self, term: Term, function: str) -> None:
         self.rewrites.replace(term.span, f" {function}(", term.span, ")")
+
+    def pass_through(self, term: Term, type: Type) -> None:
+        """Send it through a function that returns it, so that naga sees only a call."""
+        self.wrap(term, self.helper(term.span.start, "same", f"(x: {type}) -> {type} {{ return x; }}"))
+
+    def make_variable(self, let: Statement) -> None:
+        self.rewrites.replace(Span(let.span.start, let.span.start + len("let")), "var")
 
     def result(self) -> Code:
         source = self.code.source

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 from taskgraph.errors import ShaderError
+from taskgraph.wgsl.operations import COMPARISONS, Function, divide, remainder
 from taskgraph.wgsl.preprocess.scan import NAME, Token
 from taskgraph.wgsl.source import File, shorten
 
@@ -23,30 +24,15 @@ _PREFIXES: dict[str, Callable[[int], int]] = {
     "-": operator.neg,
     "+": operator.pos,
 }
-_COMPARISONS: dict[str, Callable[[int, int], int]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    ">": operator.gt,
-    "<=": operator.le,
-    ">=": operator.ge,
-}
-
-
-def _quotient(left: int, right: int) -> int:
-    """Rounds toward zero."""
-    return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
-
-
-_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+_ARITHMETIC: dict[str, Function] = {
     "|": operator.or_,
     "^": operator.xor,
     "&": operator.and_,
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    "/": _quotient,
-    "%": lambda left, right: left - _quotient(left, right) * right,
+    "/": divide,
+    "%": remainder,
 }
 
 
@@ -163,8 +149,8 @@ def _combined(token: Token, left: _Value, right: _Value) -> _Value:
         return _Value(_wrapped(shifted, left.unsigned), left.unsigned, fault)
     unsigned = left.unsigned or right.unsigned
     a, b = _wrapped(left.number, unsigned), _wrapped(right.number, unsigned)
-    if symbol in _COMPARISONS:
-        return _Value(_COMPARISONS[symbol](a, b), False, fault)
+    if symbol in COMPARISONS:
+        return _Value(COMPARISONS[symbol](a, b), False, fault)
     if symbol in ("/", "%") and b == 0:
         return _Value(0, unsigned, fault or token)
     return _Value(_wrapped(_ARITHMETIC[symbol](a, b), unsigned), unsigned, fault)

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from taskgraph.wgsl.source import LINE_BREAKS, File
+from taskgraph.wgsl.tokens import end_of_comment
 
 BYTE_ORDER_MARK = "\ufeff"
 
@@ -25,7 +26,6 @@ _TOKEN = re.compile(
 _NEXT_NAME = re.compile(f"{_COMMENT}|{_NUMBER}|(?P<name>{_NAME})|#", re.ASCII)
 _NEXT_HASH = re.compile(f"{_COMMENT}|#")
 _DIRECTIVE_END = re.compile(rf"{_CONTINUATION}|{_QUOTED}|{_COMMENT}|(?P<end>[{LINE_BREAKS}]|\Z)")
-_COMMENT_MARK = re.compile(r"/\*|\*/")
 
 
 class Token(NamedTuple):
@@ -110,11 +110,4 @@ def is_one_token(text: str) -> bool:
 
 def _after(file: File, match: re.Match[str]) -> int:
     """Where to go on. That is past the whole comment, if the match opens one."""
-    if match.lastgroup != "comment":
-        return match.end()
-    depth = 0
-    for mark in _COMMENT_MARK.finditer(file.text, match.start()):
-        depth += 1 if mark[0] == "/*" else -1
-        if depth == 0:
-            return mark.end()
-    raise file.error(match.start(), "this comment is never closed; comments nest, so each '/*' needs a '*/'")
+    return end_of_comment(file, match.start()) if match.lastgroup == "comment" else match.end()
