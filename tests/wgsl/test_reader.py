@@ -24,7 +24,8 @@ def test_a_shader_with_most_of_the_grammar():
         ("picture", 1, 1, "handle", False, False, "texture_2d<f32>"),
     ]
     assert [binding.min_size for binding in interface.bindings.values()] == [16, 12, 64, 0]
-    assert "var<storage> params" in code_of(interface)  # it holds a mat2x2
+    head = REDUCTION[: REDUCTION.index("struct Totals")]  # other mends change what follows
+    assert code_of(interface).startswith(head.replace("var<uniform>", "var<storage>"))  # it holds a mat2x2
     assert interface.features == {"shader-f16"}
     assert (interface.workgroup_bytes, interface.private_bytes) == (256, 32)
 
@@ -177,13 +178,13 @@ def test_a_users_own_names_need_no_features():
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        ("enable\nsubgroups;", ""),
-        ("enable subgroups, f16;", "enable f16;"),
-        ("enable f16, subgroups;", "enable f16, ;"),
-        ("fn f() { @diagnostic(off, a) {} }", "fn f() { {} }"),
-        ("/* \0\ud800 */", "/* */"),
+        ("enable\nsubgroups;", " "),
+        ("enable subgroups, f16;", "enable   f16;"),
+        ("enable f16, subgroups;", "enable f16,  ;"),
+        ("fn f() { @diagnostic(off, a) {} }", "fn f() {   {} }"),
+        ("/* \0\ud800 */", "/*    */"),
         ("\ufeff", ""),
     ],
 )
 def test_what_naga_refuses_is_removed(before, after):
-    assert code_of(read_interface(before + MAIN)).split() == (after + MAIN).split()
+    assert code_of(read_interface(before + MAIN)) == after + MAIN

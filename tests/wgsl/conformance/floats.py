@@ -228,7 +228,9 @@ def float_cases(scalar):
         yield from each(code, "T -> T", whole(function), values=sweep)
     exponent = bounded(lambda a: a.map(lambda a: np.frexp(a)[1]).only(a.low != 0))
     # For f64, which WGSL itself lacks, naga makes the exponent an i64.
-    yield from each("I(frexp(a).exp)", "T -> I", exponent, values=sweep)
+    yield from each(
+        "I(frexp(a).exp)" if scalar == "f64" else "frexp(a).exp", "T -> I", exponent, values=sweep
+    )
     for code, function in UNARY.items():
         yield from each(code, "T -> T", bounded(function), values=sweep)
     for code, function in LITERAL.items():
