@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from taskgraph.engine.batches import MOVE, Block, Operation, Span, Use
 from taskgraph.engine.drafts import SMALL_TRANSFER, Draft, Slot
 from taskgraph.engine.protocol import Outside
-from taskgraph.engine.staging import Staging
+from taskgraph.engine.staging import RESERVE_BLOCK, Staging
 from taskgraph.engine.tuning import Tuning
 from taskgraph.engine.weave import weave
 from taskgraph.graph.buffers import Access, Storage
@@ -156,7 +156,11 @@ class Line:
         if full is not None:
             self.close()
             self._last_used[use] = full.block.size + 1
-        batch, slot = self.batch, Slot(self._staging.take(use, max(nbytes, self._last_used[use])))
+        block = self._staging.take(use, wanted := max(nbytes, self._last_used[use]))
+        if block.size == RESERVE_BLOCK < nbytes and self.previous is not None:
+            self._post(self.previous)  # it may hold the only proper block
+            block = self._staging.take(use, wanted)
+        batch, slot = self.batch, Slot(block)
         self.add_staging(batch, slot.block)
         batch.spent.append(slot.block)
         batch.up, batch.down = (slot, batch.down) if use == "upload" else (batch.up, slot)

@@ -3,6 +3,9 @@
 from taskgraph.plan.profile import Profile
 from taskgraph.units import UNLIMITED, GiB, KiB, MiB
 
+BUFFER_SHARE = 0.7
+"""Of a device's capacity. The rest is for staging, unless the program itself needs it."""
+
 
 class Tuning:
     def __init__(self, profile: Profile, limit: int | None, overhead: int, value_alignment: int) -> None:
@@ -13,6 +16,9 @@ class Tuning:
         """How much staging of one size each direction aims at."""
         self.piece = 1 << min(room // 16, 32 * MiB // scale).bit_length() - 1
         """The most that one staging block holds."""
+        self.tight_ring = min(int(room * (1 - BUFFER_SHARE) / 2), self.ring)
+        self.tight_piece = min(max(1 << (room // 32).bit_length() - 1, MiB), self.piece)
+        """The same once buffers have their whole share. To overlap, each direction needs several blocks."""
         self.look_ahead = min(room * 3 // 8, 256 * MiB // scale)
         """The most that a scope allocates out of turn, while its oldest segment is delayed."""
         self.pool = limit or GiB // scale

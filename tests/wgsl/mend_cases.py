@@ -78,6 +78,11 @@ CASES = {
     "signed_remainder": on_opengl("out[0] = -n[1] % 768; out[1] = -n[7]; out[1] %= n[3];", [-1, -1]),
     "division_by_zero": on_opengl("out[0] = n[7] / n[0]; out[1] = i32(u32(n[7]) % u32(n[0])) + 1;", [7, 1]),
     "float_to_integer": on_opengl("out[0] = i32(u32(f32(-n[5]))) + 1;", [1]),
+    "shift_count": Case(
+        """out[0] = (vec2(n[1]) << vec2(u32(n[0]), 33)).y;
+        var wide = u64(n[12]) << u32(n[65]); wide >>= u32(n[67]); out[1] = i32(wide);""",
+        [2, 3],
+    ),
     "widening": Case("out[0] = i32(i64(u32(-n[1])) >> 32) + 1; out[1] = i32(u64(-n[1]) >> 32);", [1, -1]),
     "wide_bit_functions": Case("out[0] = i32(countLeadingZeros(u64(n[1]) << 40));", [23]),
     "signed_packing": Case("out[0] = i32(pack4x8snorm(vec4(f32(n[1]) * -0.5, 0, 0, 0)));", [256 - 63]),
@@ -99,7 +104,6 @@ CASES = {
         "var<workgroup> w: atomic<i32>;",
     ),
     "constant_let": Case("let count = 33u; out[0] = n[1] << count;", [2]),
-    "constant_in_shift": Case("out[0] = (vec2(n[1]) << vec2(u32(n[0]), 33)).y;", [2]),
     "constant_vector": Case("out[0] = vec4(vec2i(), 3, 4).z;", [3]),
     "constant_function": Case("const one = bitcast<i32>(1f); out[0] = one;", [0x3F800000]),
     "load_before_exit": Case(

@@ -13,11 +13,10 @@ from taskgraph.engine.ledger import Ledger
 from taskgraph.engine.memory.contents import Contents
 from taskgraph.engine.segments import Scope, Segment
 from taskgraph.engine.states import BLOCKED
+from taskgraph.engine.tuning import BUFFER_SHARE
 from taskgraph.graph.buffers import Storage
 from taskgraph.graph.nodes import Free
 
-BUFFER_SHARE = 0.7
-"""Of a device's capacity. The rest is for staging, unless the program itself needs it."""
 _MOST_BUFFERS_AHEAD = 128
 
 

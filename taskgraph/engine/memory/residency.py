@@ -7,9 +7,10 @@ from taskgraph.engine.devices import Device
 from taskgraph.engine.drafts import Draft
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.hazards import Hazards
-from taskgraph.engine.memory.admission import BUFFER_SHARE, Admission, Delay
+from taskgraph.engine.memory.admission import Admission, Delay
 from taskgraph.engine.memory.contents import Contents
 from taskgraph.engine.segments import Segment
+from taskgraph.engine.tuning import BUFFER_SHARE
 from taskgraph.errors import MemoryLimitError, UsageError
 from taskgraph.graph.buffers import NEVER, Access, Storage
 from taskgraph.graph.nodes import Node, Send
@@ -123,6 +124,8 @@ class Residency:
     def _spill_for(self, node: Node, accesses: Sequence[Access], device: Device, need: int) -> Obstacle:
         """A program that has to spill does so early, which leaves room for staging."""
         contents, ledger = self.contents, device.ledger
+        if ledger.live + need > ledger.capacity * BUFFER_SHARE and not device.staging.shrink():
+            return Delay.SHORT
         early = self.admission.must_spill(node.owner)
         if not self.spill or ledger.live + need <= ledger.capacity * (BUFFER_SHARE if early else 1):
             return None
@@ -159,7 +162,7 @@ class Residency:
             return None
         newest = not (for_upload or line.express or alike[-1].downloading is line.batch)
         if not newest and len(alike) <= _MOST_SPARE_BLOCKS and _is_in_the_way(alike[0], device, for_upload):
-            for_staging = max(device.tuning.ring - ledger.bytes["upload"] - ledger.bytes["download"], 0)
+            for_staging = max(device.staging.ring - ledger.bytes["upload"] - ledger.bytes["download"], 0)
             is_few = len(alike) * size <= 2 * device.tuning.piece
             if is_few and (spare := ledger.allocate("buffer", size, optional=True, leaving=for_staging)):
                 device.memory_allocations += 1

@@ -46,6 +46,18 @@ def _safe_divisor(type: Type, scalar: Scalar) -> str:
     return f"select(b, {type}(1), {undefined})"
 
 
+def shift_count(rewriter: Rewriter) -> None:
+    """WGSL takes it modulo the width. naga leaves that to the driver, or refuses a vector's large part."""
+    shifts = [(each, each.operands[1]) for _, each in rewriter.terms() if each.step.text in ("<<", ">>")]
+    for terms, statement in rewriter.statements():
+        if statement.kind in ("<<=", ">>="):
+            shifts.append((terms.by_step[statement.operands[0]], terms.by_step[statement.operands[1]]))
+    for shifted, count in shifts:
+        if count.phase is Phase.RUN and scalar_in(count.type) is U32 and (scalar := scalar_in(shifted.type)):
+            definition = f"(x: {count.type}) -> {count.type} {{ return x & {count.type}({8 * scalar.size - 1}); }}"
+            rewriter.wrap(count, rewriter.helper(count.span.start, "count", definition))
+
+
 def float_to_integer(rewriter: Rewriter) -> None:
     """WGSL clamps to the range that both types can hold."""
     for argument, source, target in _conversions(rewriter):

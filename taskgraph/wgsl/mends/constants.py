@@ -71,20 +71,6 @@ def _kept_lets(terms: Terms) -> set[Declaration | None]:
     return {term.declaration for term in used + [lane for each in broadcasts for lane in each.arguments[1:]]}
 
 
-def constant_in_shift(rewriter: Rewriter) -> None:
-    """Only a constant count may be refused as too large, but naga also judges the parts of a vector."""
-    for terms in rewriter.functions.values():
-        vectors = [each for each in terms.by_step.values() if each.constructs and each.phase is Phase.RUN]
-        parts = (part for vector in vectors if isinstance(vector.type, Vector) for part in vector.arguments)
-        if not any(number >= 32 for part in parts for number in terms.numbers(part) or ()):
-            continue
-        counts = [each.operands[1] for each in terms.by_step.values() if each.step.text in ("<<", ">>")]
-        assignments = (each for each in terms.function.statements if each.kind in ("<<=", ">>="))
-        for count in counts + [terms.by_step[each.operands[1]] for each in assignments]:
-            if isinstance(count.type, Vector) and count.phase is Phase.RUN:
-                rewriter.pass_through(count, count.type)
-
-
 def override_expression(rewriter: Rewriter) -> None:
     """naga evaluates these for the pipeline, and aborts if it cannot. A call leaves that to the driver."""
     risky: set[Term] = set()
