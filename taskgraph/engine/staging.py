@@ -13,26 +13,41 @@ from taskgraph.units import KiB, MiB
 RESERVE_BLOCK = 48 * KiB
 LONG_TRANSFER = MiB
 _SMALLEST = 64 * KiB
-_SHRUNK_FOR = 1024  # batches; long, since making staging anew takes milliseconds
+_REMEMBERED = 1024  # batches; long, since making staging anew takes milliseconds
 
 
 class Staging:
     def __init__(self, ledger: Ledger, tuning: Tuning) -> None:
         self.ledger, self._tuning = ledger, tuning
         self.reserve = {use: ledger.allocate(use, RESERVE_BLOCK) for use in ("upload", "download")}
-        self.piece, self.ring = tuning.piece, tuning.ring
-        self._shrunk_until = 0
+        self._tight_until = self._downloading_until = 0
+        """Counts of posted batches."""
 
-    def shrink(self) -> bool:
-        """Buffers have their whole share. Returns whether the pool is rid of blocks that are too large."""
-        ledger, tuning = self.ledger, self._tuning
-        self.piece, self.ring = tuning.tight_piece, tuning.tight_ring
-        self._shrunk_until = ledger.posted + _SHRUNK_FOR
-        larger = [ledger.pool[use][tuning.piece] for use in self.reserve if tuning.piece > self.piece]
-        for alike in larger:
+    @property
+    def ring(self) -> int:
+        return self._tuning.tight_ring if self._is_tight else self._tuning.ring
+
+    @property
+    def _piece(self) -> int:
+        return self._tuning.tight_piece if self._is_tight else self._tuning.piece
+
+    @property
+    def _is_tight(self) -> bool:
+        return self.ledger.posted < self._tight_until
+
+    def tighten(self) -> bool:
+        """Buffers have their whole share. If both directions are in use, they now divide the rest.
+
+        Returns whether the pool is rid of blocks that are too large for that.
+        """
+        ledger, size = self.ledger, self._tuning.piece
+        if ledger.posted < self._downloading_until:
+            self._tight_until = ledger.posted + _REMEMBERED
+        too_large = [ledger.pool[use][size] for use in self.reserve if size > self._piece]
+        for alike in too_large:
             while alike and ledger.is_unused(alike[0]):
-                ledger.destroy(ledger.reuse(alike[0].use, tuning.piece))
-        return not any(larger)
+                ledger.destroy(ledger.reuse(alike[0].use, size))
+        return not any(too_large)
 
     def take(self, use: Use, wanted: int) -> Block:
         """A block for a batch that is likely to move `wanted` bytes."""
@@ -58,7 +73,7 @@ class Staging:
         """A block for a transfer function. It may be held for ever, so these get only part of the room."""
         ledger, size = self.ledger, max(1 << (nbytes - 1).bit_length(), _SMALLEST)
         spare = ledger.capacity - ledger.live
-        if size > min(self.piece, spare // 3, self.ring - ledger.borrowed):
+        if size > min(self._piece, spare // 3, self.ring - ledger.borrowed):
             return None
         block = self._get(use, size)
         ledger.borrowed += size if block else 0
@@ -70,17 +85,17 @@ class Staging:
 
     def _size(self, wanted: int) -> int:
         spare = max(self.ledger.capacity - self.ledger.live, 4) // 4
-        most = min(1 << spare.bit_length() - 1, self.piece)
+        most = min(1 << spare.bit_length() - 1, self._piece)
         return most if wanted > LONG_TRANSFER else min(most, LONG_TRANSFER)
 
     def find(self, use: Use, wanted: int) -> Block | None:
         """A block of the right size if one can be had, else one of any size that the pool has."""
-        if self.ledger.posted > self._shrunk_until:
-            self.piece, self.ring = self._tuning.piece, self._tuning.ring
+        if use == "download" and wanted > LONG_TRANSFER:
+            self._downloading_until = self.ledger.posted + _REMEMBERED
         size = self._size(wanted)
         if size >= _SMALLEST and (block := self._get(use, size)):
             return block
-        sizes = [_SMALLEST << shift for shift in range((self.piece // _SMALLEST).bit_length())]
+        sizes = [_SMALLEST << shift for shift in range((self._piece // _SMALLEST).bit_length())]
         pooled = [size for size in sizes if self.ledger.pool[use].get(size)]
         return self.ledger.reuse(use, pooled[-1]) if pooled else None
 
@@ -91,6 +106,8 @@ class Staging:
             few = len(alike) < 2
             if few or (len(alike) + 1) * size <= min(self.ring, 16 * size):
                 optional = not few or ledger.bytes[use] > self.ring
-                if block := ledger.allocate(use, size, optional):
+                other = ledger.bytes["upload" if use == "download" else "download"]
+                leaving = max(self.ring - size - other, 0) if optional and self._is_tight else 0
+                if block := ledger.allocate(use, size, optional, leaving):
                     return block
         return ledger.reuse(use, size) if alike else None

@@ -61,6 +61,12 @@ CASES = {
     "endless_loop": Case(
         "out[0] = find();", [5], "fn find() -> i32 { var i = 0; loop { if n[i] > 4 { return i; } i++; } }"
     ),
+    "unused_functions": Case(
+        "out[0] = n[1];",
+        [1],
+        """fn bump(p: ptr<function, i32>) { *p += 1; }
+        fn never_called() -> i32 { var a = array(1, 2); bump(&a[1]); return a[1]; }""",
+    ),
     "array_aliases": Case(
         "var a: array<T, 2> = array<i32, 2>(n[1], 7); out[0] = a[1];", [7], "alias T = i32;"
     ),
@@ -95,6 +101,13 @@ CASES = {
         "enable f16;",
     ),
     "f16_frexp": Case("out[0] = frexp(f16(n[5])).exp;", [3], "enable f16;"),
+    "f64_frexp": Case(
+        """let v = vec2(f64(n[5]), f64(n[1]) * 0x1p-1060lf);
+        out[0] = i32(frexp(v.x).exp); out[1] = i32(frexp(v).exp.y); out[2] = i32(frexp(-v).fract.x * 8);
+        out[3] = i32(ldexp(v, vec2(n[2], n[3])).x);""",
+        [3, -1059, -5, 20],
+        adapter="nvidia",
+    ),
     "unsigned_abs": on_opengl("out[0] = i32(abs(u32(-n[1])));", [-1]),
     "rough_asin": on_opengl("out[0] = i32(asin(f32(n[1]) * 0.4227256) * 1e4);", [4364]),
     "missing_parentheses": on_opengl(

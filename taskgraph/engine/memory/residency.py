@@ -124,7 +124,7 @@ class Residency:
     def _spill_for(self, node: Node, accesses: Sequence[Access], device: Device, need: int) -> Obstacle:
         """A program that has to spill does so early, which leaves room for staging."""
         contents, ledger = self.contents, device.ledger
-        if ledger.live + need > ledger.capacity * BUFFER_SHARE and not device.staging.shrink():
+        if ledger.live + need > ledger.capacity * BUFFER_SHARE and not device.staging.tighten():
             return Delay.SHORT
         early = self.admission.must_spill(node.owner)
         if not self.spill or ledger.live + need <= ledger.capacity * (BUFFER_SHARE if early else 1):

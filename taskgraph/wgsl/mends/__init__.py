@@ -7,9 +7,9 @@ and the next pass parses their result. A shader in which none finds anything sta
 import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import count
-from typing import Literal
+from itertools import chain, count
 
+from taskgraph.errors import ShaderError
 from taskgraph.wgsl.interface import Interface
 from taskgraph.wgsl.mends import (
     arithmetic,
@@ -26,14 +26,22 @@ from taskgraph.wgsl.mends import (
     variables,
 )
 from taskgraph.wgsl.mends.indices import REPORT_BYTES
-from taskgraph.wgsl.mends.rewriter import Code, Job, Rewriter
+from taskgraph.wgsl.mends.rewriter import Code, Job, Rewriter, Target, Trait
+from taskgraph.wgsl.syntax import Span
 
 __all__ = ["REPORT_BYTES", "Code", "Target", "Trait", "index_error", "mend"]
 
 Mend = Callable[[Rewriter], None]
-Trait = Literal["OpenGL", "not Vulkan", "old Mesa"]
-Target = frozenset[Trait]
-"""What is true of a device."""
+
+
+def unused_functions(rewriter: Rewriter) -> None:
+    """wgpu also compiles those that the kernel never calls. They go, unless no function needs a mend."""
+    declared = [each for each in rewriter.module.declarations.values() if each.kind == "fn"]
+    unused = [each for each in declared if each not in rewriter.functions]
+    if unused and _would_change(rewriter.over_all_functions()):
+        for function in unused:
+            rewriter.rewrites.replace(Span(function.start, function.end), " ")
+
 
 FIRST_PASS: list[Mend] = [
     refusals.deep_expression,
@@ -44,6 +52,7 @@ FIRST_PASS: list[Mend] = [
     names.shadowing_in_continuing,
 ]
 LATER_PASSES: list[list[Mend]] = [
+    [unused_functions],
     [indices.check_indices],
     [declarations.array_aliases, constants.override_expression],
     [pointers.pointer_arguments],
@@ -61,6 +70,7 @@ LATER_PASSES: list[list[Mend]] = [
         builtins.constant_unpacking,
         builtins.resizing_bitcast,
         builtins.f16_frexp,
+        builtins.f64_frexp,
         builtins.unsigned_abs,
         builtins.rough_asin,
         builtins.missing_parentheses,
@@ -97,12 +107,12 @@ ONLY_FOR: dict[Mend, Trait] = {
 @lru_cache(maxsize=128)
 def mend(interface: Interface, target: Target, *, checked: bool = False, folded: bool = False) -> Code:
     """Raises ShaderError for what cannot be mended."""
-    job = Job(interface, checked, folded)
-    declared = _after(_first_pass(job), FIRST_PASS, target)
+    job = Job(interface, target, checked, folded)
+    declared = _after(_first_pass(job), FIRST_PASS)
     plain = declared.code
-    rewriter = renamed = _after(declared, [names.rename_hiding], target)
+    rewriter = renamed = _after(declared, [names.rename_hiding])
     for mends in LATER_PASSES:
-        rewriter = _after(rewriter, mends, target)
+        rewriter = _after(rewriter, mends)
     return plain if rewriter is renamed else rewriter.code
 
 
@@ -121,11 +131,23 @@ def _first_pass(job: Job) -> Rewriter:
     return Rewriter(Code(source, interface.entry_point, interface.constants, _free_prefix(source.text)), job)
 
 
-def _after(rewriter: Rewriter, mends: Iterable[Mend], target: Target) -> Rewriter:
-    for each in mends:
-        if each not in ONLY_FOR or ONLY_FOR[each] in target:
-            each(rewriter)
+def _after(rewriter: Rewriter, mends: Iterable[Mend]) -> Rewriter:
+    _apply(rewriter, mends)
     return Rewriter(rewriter.result(), rewriter.job) if rewriter.has_changes else rewriter
+
+
+def _apply(rewriter: Rewriter, mends: Iterable[Mend]) -> None:
+    for each in mends:
+        if each not in ONLY_FOR or ONLY_FOR[each] in rewriter.job.target:
+            each(rewriter)
+
+
+def _would_change(rewriter: Rewriter) -> bool:
+    try:
+        _apply(rewriter, (each for each in chain(*LATER_PASSES) if each is not unused_functions))
+    except ShaderError:
+        return True
+    return rewriter.has_changes
 
 
 def _free_prefix(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from taskgraph.wgsl.layout import F16, F32, I32, U32, U64, Scalar, Type, Vector
+from taskgraph.wgsl.layout import F16, F32, F64, I32, I64, U32, U64, Scalar, Type, Vector
 from taskgraph.wgsl.mends.rewriter import Rewriter
 from taskgraph.wgsl.terms import Phase, Term
 from taskgraph.wgsl.values import concrete, scalar_in, shaped_like
@@ -22,6 +22,14 @@ _WIDE_BITS = {
     " return select({T}({U}(bit)), ~{T}(0), u == {U}(0));",
     "reverseBits": "return {T}(({U}(reverseBits(lo)) << {H}(32)) | {U}(reverseBits(hi)));",
 }
+# A tiny number is scaled up first, since a subnormal one has no exponent of its own.
+_F64_PARTS = (
+    "let tiny = abs(a) < {T}(0x1p-1000lf); let bits = bitcast<{U}>(select(a, a * 0x1p64lf, tiny));"
+    " let field = {I}(bits >> {H}(52)) & {I}(0x7ff); let whole = (a == {T}()) | (field == {I}(0x7ff));"
+    " let halved = bitcast<{T}>((bits & {U}(0x800ffffffffffffflu)) | {U}(0x3fe0000000000000lu));"
+    " let fraction = select(halved, a, whole);"
+    " let exponent = select(field - select({I}(1022), {I}(1086), tiny), {I}(), whole);"
+)
 
 
 def wide_bit_functions(rewriter: Rewriter) -> None:
@@ -106,11 +114,24 @@ def f16_frexp(rewriter: Rewriter) -> None:
     """naga gives the exponent 16 bits, and then refuses that type."""
     for call, type, scalar in _calls(rewriter, "frexp"):
         if scalar is F16:
-            members = f" {{ fract: {type}, exp: {shaped_like(type, I32)} }}"
-            result = rewriter.helper(call.span.start, "Parts", members, keyword="struct")
+            result = _fraction_and_exponent(rewriter, call, type, I32)
             body = f"let parts = frexp({shaped_like(type, F32)}(a));"
             body += f" return {result}({type}(parts.fract), parts.exp);"
             _redirect(rewriter, call, f"a: {type}", body, result)
+
+
+def f64_frexp(rewriter: Rewriter) -> None:
+    """naga gives the exponent 64 bits. NVIDIA's compiler can fail on that, which loses the device."""
+    for call, type, scalar in _calls(rewriter, "frexp"):
+        if scalar is F64:
+            result = _fraction_and_exponent(rewriter, call, type, I64)
+            body = _F64_PARTS.format(T=type, U=shaped_like(type, U64), I=shaped_like(type, I64), H=shaped_like(type, U32))
+            _redirect(rewriter, call, f"a: {type}", f"{body} return {result}(fraction, exponent);", result)
+
+
+def _fraction_and_exponent(rewriter: Rewriter, call: Term, type: Type, exponent: Scalar) -> str:
+    members = f" {{ fract: {type}, exp: {shaped_like(type, exponent)} }}"
+    return rewriter.helper(call.span.start, "Parts", members, keyword="struct")
 
 
 def unsigned_abs(rewriter: Rewriter) -> None:

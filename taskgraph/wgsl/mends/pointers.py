@@ -43,8 +43,10 @@ class _Copier:
 
     def copy_as_needed(self) -> set[Declaration]:
         """Returns the functions that are still called as they were written."""
-        entry, kept = self._rewriter.entry, set()
-        self._name(entry, (None,) * len(entry.parameters))
+        called, kept = {term.declaration for _, term in self._rewriter.terms()}, set()
+        for root in self._rewriter.functions:
+            if root is self._rewriter.entry or root not in called:
+                self._name(root, (None,) * len(root.parameters))
         while self._pending:
             function, routes = self._pending.pop()
             if any(routes):

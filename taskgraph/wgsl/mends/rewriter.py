@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
+from typing import Literal
 
 from taskgraph.errors import ShaderError
 from taskgraph.wgsl.evaluate import Evaluator
@@ -16,6 +17,10 @@ from taskgraph.wgsl.rewriting import Part, Rewrites
 from taskgraph.wgsl.source import Piece, Source
 from taskgraph.wgsl.syntax import Declaration, Module, Span, Statement
 from taskgraph.wgsl.terms import Term, Terms
+
+Trait = Literal["OpenGL", "not Vulkan", "old Mesa", "NVIDIA"]
+Target = frozenset[Trait]
+"""What is true of a device."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Job:
     """What stays the same from pass to pass."""
 
     interface: Interface
+    target: Target = frozenset()
     checked: bool = False
     folded: bool = False
     numbers: Iterator[int] = field(default_factory=count)
@@ -67,7 +73,7 @@ class Rewriter:
 
     @cached_property
     def functions(self) -> dict[Declaration, Terms]:
-        """Those that the entry point reaches. wgpu compiles no others."""
+        """Those that the entry point reaches."""
         return {each: Terms(self.module, self.evaluator, each) for each in self.reached if each.kind == "fn"}
 
     @cached_property
@@ -79,6 +85,13 @@ class Rewriter:
     @property
     def has_changes(self) -> bool:
         return bool(self.rewrites or self.added)
+
+    def over_all_functions(self) -> "Rewriter":
+        """Another pass over the same text, whose `functions` include those that are never called."""
+        other = Rewriter(self.code, self.job)
+        other.module, other.evaluator, other.everything = self.module, self.evaluator, self.everything
+        other.functions = {each.function: each for each in self.everything if each.function.kind == "fn"}
+        return other
 
     def terms(self) -> Iterator[tuple[Terms, Term]]:
         """In the bodies of functions."""

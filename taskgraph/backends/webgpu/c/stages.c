@@ -3,8 +3,8 @@
 // Each function is called with the lock held, and lets go of it around anything slow.
 #include "executor.h"
 
-// Copies are shared out in parts. Waking another thread takes longer than a small one does. Long copies
-// have parts as large as a huge page, since threads that first touch the same page wait for each other.
+// Copies are shared out in parts. Waking another thread takes longer than a small one does. Long drains
+// have parts as large as a huge page, since threads that first write to the same page wait for each other.
 enum { PART = 512 << 10, HUGE_PAGE = 2 << 20, SMALL_COPY = 256 << 10 };
 static const double SHORTEST_NAP = 5e-5, LONGEST_NAP = 1e-3;
 
@@ -71,7 +71,7 @@ static void end_copying(Executor *self, Copying *copying) {
 static void copy_next_part(Executor *self, Copying *copying) {
     Word position = copying->position, done = copying->done;
     bool fills = copying == &copying->batch->fill;
-    for (Word room = copying->nbytes < 16 * HUGE_PAGE ? PART : HUGE_PAGE; copying->position < copying->count; copying->position++, copying->done = 0) {
+    for (Word room = fills || copying->nbytes < 16 * HUGE_PAGE ? PART : HUGE_PAGE; copying->position < copying->count; copying->position++, copying->done = 0) {
         Word left = copying->copies[copying->position].nbytes - copying->done;
         if (left > room) {
             copying->done += room;
