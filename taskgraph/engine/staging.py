@@ -107,7 +107,7 @@ class Staging:
             if few or (len(alike) + 1) * size <= min(self.ring, 16 * size):
                 optional = not few or ledger.bytes[use] > self.ring
                 other = ledger.bytes["upload" if use == "download" else "download"]
-                leaving = max(self.ring - size - other, 0) if optional and self._is_tight else 0
+                leaving = max(self.ring // 2 - other, 0) if optional and self._is_tight else 0
                 if block := ledger.allocate(use, size, optional, leaving):
                     return block
         return ledger.reuse(use, size) if alike else None

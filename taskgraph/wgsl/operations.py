@@ -193,11 +193,14 @@ def _cross(left: Value, right: Value) -> Value:
     return apply("-", [apply("*", [turned(left, by), turned(right, 3 - by)]) for by in (1, 2)])
 
 
-def _dot_of_bytes(left: Value, right: Value, *, signed: bool) -> Value:
-    def byte(word: Value, offset: int) -> int:
-        return _extract_bits(32, integer(word), offset, 8, signed)
+def _unpack_bytes(word: Value, type: Scalar) -> Value:
+    numbers = [_extract_bits(32, integer(word), at, 8, signed=type is I32) for at in (0, 8, 16, 24)]
+    return from_components([scalar(type, number) for number in numbers])
 
-    return scalar(I32 if signed else U32, sum(byte(left, at) * byte(right, at) for at in (0, 8, 16, 24)))
+
+def _pack_bytes(vector: Value, low: float = -math.inf, high: float = math.inf) -> Value:
+    numbers = [int(_clamp(integer(lane), low, high)) for lane in components(vector)]
+    return scalar(U32, sum(_unsigned(8, n) << at for n, at in zip(numbers, (0, 8, 16, 24), strict=True)))
 
 
 _ON_VECTORS: dict[str, Function] = {
@@ -208,6 +211,12 @@ _ON_VECTORS: dict[str, Function] = {
     "length": _length,
     "distance": lambda left, right: _length(apply("-", [left, right])),
     "normalize": lambda vector: apply("/", [vector, _length(vector)]),
-    "dot4U8Packed": lambda left, right: _dot_of_bytes(left, right, signed=False),
-    "dot4I8Packed": lambda left, right: _dot_of_bytes(left, right, signed=True),
+    "dot4U8Packed": lambda left, right: _dot(_unpack_bytes(left, U32), _unpack_bytes(right, U32)),
+    "dot4I8Packed": lambda left, right: _dot(_unpack_bytes(left, I32), _unpack_bytes(right, I32)),
+    "pack4xU8": _pack_bytes,
+    "pack4xI8": _pack_bytes,
+    "pack4xU8Clamp": lambda vector: _pack_bytes(vector, 0, 255),
+    "pack4xI8Clamp": lambda vector: _pack_bytes(vector, -128, 127),
+    "unpack4xU8": lambda word: _unpack_bytes(word, U32),
+    "unpack4xI8": lambda word: _unpack_bytes(word, I32),
 }

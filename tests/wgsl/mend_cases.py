@@ -116,7 +116,7 @@ CASES = {
         [1, 2],
         "var<workgroup> w: atomic<i32>;",
     ),
-    "constant_let": Case("let count = 33u; out[0] = n[1] << count;", [2]),
+    "constant_let": Case("let zero = 0; out[0] = n[7] / zero;", [7]),
     "constant_vector": Case("out[0] = vec4(vec2i(), 3, 4).z;", [3]),
     "constant_function": Case("const one = bitcast<i32>(1f); out[0] = one;", [0x3F800000]),
     "load_before_exit": Case(
@@ -146,6 +146,13 @@ CASES = {
     "wide_index": Case("var a = array(5, 6, 7); a[i64(n[1])] = 9; out[0] = a[n[1]];", [9]),
     "variable_in_loop": Case(
         "for (var i = 0; i < 4; i++) { var sum: i32; sum += n[1]; out[i] = sum; }", [1, 1, 1, 1]
+    ),
+    "workgroup_booleans": Case(
+        """flags[n[1]] = n[1] > 0; flags[n[0]] = n[0] > 0; pairs[n[0]].y = n[1] > 0; workgroupBarrier();
+        out[0] = i32(flags[n[1]]); out[1] = i32(pairs[n[1]].x); out[2] = i32(pairs[n[0]].y);""",
+        [1, 0, 1],
+        "var<workgroup> flags: array<bool, 2>; var<workgroup> pairs: array<vec2<bool>, 2>;",
+        adapter="nvidia",
     ),
     "workgroup_memory": Case(
         "atomicAdd(&count, 1); workgroupBarrier(); out[group.x] = atomicLoad(&count);",

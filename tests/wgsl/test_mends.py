@@ -34,11 +34,14 @@ def test_the_mended_shader_is_right(scheduler, name):
     assert run(scheduler, case) == ("refused" if lacking else case.expected)
 
 
-@pytest.fixture(scope="module")
-def unmended():
-    """What each case gives without its mend. A process runs them until one of them ends it."""
+ON_NVIDIA = [name for name, case in CASES.items() if case.adapter == "nvidia"]
+ON_MESA = [name for name in CASES if name not in ON_NVIDIA]
+
+
+def without_their_mends(names):
+    """What each case gives. A process runs them until one of them ends it."""
     results = {}
-    while left := [name for name in CASES if name not in results]:
+    while left := [name for name in names if name not in results]:
         command = [sys.executable, "-m", "tests.wgsl.mend_cases", *left]
         child = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
         assert child.returncode <= 0, child.stderr
@@ -46,8 +49,20 @@ def unmended():
     return results
 
 
+@pytest.fixture(scope="module")
+def unmended():
+    return without_their_mends(ON_MESA)
+
+
+@pytest.mark.parametrize("name", ON_NVIDIA)
+def test_nvidias_driver_still_needs_it(name):
+    if not any("NVIDIA" in adapter.name for adapter in tg.devices()):
+        pytest.skip("needs an NVIDIA card")
+    assert without_their_mends([name])[name] != CASES[name].expected
+
+
 @pytest.mark.mesa
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ON_MESA)
 def test_wgpu_still_needs_it(unmended, name):
     is_needed = unmended[name] != CASES[name].expected
     # Newer Mesa puts up with the invalid code that naga makes for a wide index.
@@ -104,6 +119,23 @@ AWKWARD = {
         [80_000],
         "override K = 4;",
     ),
+    "shared booleans in a struct, by way of pointers and whole copies": Case(
+        """let p: ptr<workgroup, x> = &w[n[1]]; let q = &p.v; q.z = true; (*q)[n[0]] |= !p.b; put(&p.b);
+        w[0] = w[1]; var all = w; all[0].v.x = false; all[0].k = 5; w = all;
+        let got = workgroupUniformLoad(&w[0]);
+        out[0] = i32(got.b) + got.k; out[1] = i32(any(w[0].v.xy)); out[2] = dot(vec3i(*q), vec3(1, 2, 4));""",
+        [6, 0, 5],
+        """struct x { b: bool, k: i32, v: vec3<bool> } var<workgroup> w: array<x, 2>;
+        fn put(p: ptr<workgroup, bool>) { *p = true; }""",
+    ),
+    "shared booleans beside an atomic, in an array that an override sizes": Case(
+        "w[n[2]].done = atomicAdd(&w[2].count, 4) == 0; out[0] = i32(w[2].done) + atomicLoad(&w[2].count);",
+        [5],
+        "override N = 3; struct S { count: atomic<i32>, done: bool } var<workgroup> w: array<S, N>;",
+    ),
+    "a number stored in a shared boolean": Case(
+        "w = 1u; out[0] = i32(w);", "refused", "var<workgroup> w: bool;"
+    ),
     "a pointer into a built-in function's result": Case(
         "var parts = frexp(f32(n[3])); bump(&parts.exp);", "refused", BUMP
     ),
@@ -115,6 +147,18 @@ AWKWARD = {
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_surroundings(scheduler, name):
     assert run(scheduler, AWKWARD[name]) == AWKWARD[name].expected
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.size == case.groups == 1])
+def test_a_function_that_is_never_called_does_no_harm(scheduler, name):
+    case = CASES[name]
+    if (
+        name == "deep_expression"
+        or tg.Kernel(case.source)._interface.features - scheduler.devices[0].features
+    ):
+        pytest.skip("this is refused wherever it stands")
+    unused = f"{case.declarations} fn unused() {{ {case.body} }}"
+    assert run(scheduler, Case("out[0] = n[3];", [3], unused)) == [3]
 
 
 def test_an_error_has_the_users_names(scheduler):

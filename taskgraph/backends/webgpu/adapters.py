@@ -66,7 +66,6 @@ def shader_target(device: Any) -> Target:
         "OpenGL": _is_opengl(device.adapter),
         "not Vulkan": info["backend_type"] != "Vulkan",
         "old Mesa": "llvmpipe" in info["device"] and mesa is not None and int(mesa[1]) < 26,
-        "NVIDIA": info["vendor_id"] == 0x10DE,
     }
     return frozenset(trait for trait, holds in traits.items() if holds)
 

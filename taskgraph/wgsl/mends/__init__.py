@@ -13,6 +13,7 @@ from taskgraph.errors import ShaderError
 from taskgraph.wgsl.interface import Interface
 from taskgraph.wgsl.mends import (
     arithmetic,
+    booleans,
     builtins,
     constants,
     control,
@@ -56,6 +57,7 @@ LATER_PASSES: list[list[Mend]] = [
     [indices.check_indices],
     [declarations.array_aliases, constants.override_expression],
     [pointers.pointer_arguments],
+    [booleans.workgroup_booleans],
     [
         refusals.f64_functions,
         refusals.unsigned_sign,

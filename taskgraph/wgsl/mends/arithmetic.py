@@ -54,7 +54,9 @@ def shift_count(rewriter: Rewriter) -> None:
             shifts.append((terms.by_step[statement.operands[0]], terms.by_step[statement.operands[1]]))
     for shifted, count in shifts:
         if count.phase is Phase.RUN and scalar_in(count.type) is U32 and (scalar := scalar_in(shifted.type)):
-            definition = f"(x: {count.type}) -> {count.type} {{ return x & {count.type}({8 * scalar.size - 1}); }}"
+            definition = (
+                f"(x: {count.type}) -> {count.type} {{ return x & {count.type}({8 * scalar.size - 1}); }}"
+            )
             rewriter.wrap(count, rewriter.helper(count.span.start, "count", definition))
 
 

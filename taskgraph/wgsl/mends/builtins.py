@@ -125,7 +125,9 @@ def f64_frexp(rewriter: Rewriter) -> None:
     for call, type, scalar in _calls(rewriter, "frexp"):
         if scalar is F64:
             result = _fraction_and_exponent(rewriter, call, type, I64)
-            body = _F64_PARTS.format(T=type, U=shaped_like(type, U64), I=shaped_like(type, I64), H=shaped_like(type, U32))
+            body = _F64_PARTS.format(
+                T=type, U=shaped_like(type, U64), I=shaped_like(type, I64), H=shaped_like(type, U32)
+            )
             _redirect(rewriter, call, f"a: {type}", f"{body} return {result}(fraction, exponent);", result)
 
 

@@ -17,7 +17,13 @@ _NOT_FOLDED = (
     "extractBits",
     "insertBits",
     "mix",
+    "pack4xI8",
+    "pack4xI8Clamp",
+    "pack4xU8",
+    "pack4xU8Clamp",
     "smoothstep",
+    "unpack4xI8",
+    "unpack4xU8",
 )
 _CHECKED_OPERATORS = ("<<", ">>", "/", "%")
 

@@ -18,7 +18,7 @@ from taskgraph.wgsl.source import Piece, Source
 from taskgraph.wgsl.syntax import Declaration, Module, Span, Statement
 from taskgraph.wgsl.terms import Term, Terms
 
-Trait = Literal["OpenGL", "not Vulkan", "old Mesa", "NVIDIA"]
+Trait = Literal["OpenGL", "not Vulkan", "old Mesa"]
 Target = frozenset[Trait]
 """What is true of a device."""
 

@@ -57,6 +57,12 @@ EXPRESSIONS = {
     "f32(f64(1.5)) * 2": 3,
     "sign(i64(-5))": -1,
     "u32(u64(7))": 7,
+    "pack4xU8(vec4u(1, 2, 259, 4))": 0x04030201,
+    "pack4xI8(vec4(-1, 2, 0, 0))": 0x02FF,
+    "pack4xU8Clamp(vec4u(300, 2, 0, 0))": 0x02FF,
+    "pack4xI8Clamp(vec4(-300, 300, 0, 0))": 0x7F80,
+    "unpack4xU8(0x80ffu).y": 128,
+    "unpack4xI8(0x80ffu).y": -128,
 }
 # A `let` is no constant expression, so what would be an error in one has its run-time result.
 STATEMENTS = {

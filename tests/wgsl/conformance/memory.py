@@ -1,5 +1,6 @@
 """Initial values, pointers, atomics, and the other functions of memory."""
 
+import itertools
 import re
 
 import numpy as np
@@ -130,6 +131,30 @@ def initial_cases():
         0,
         "struct $Counter { other: f32, n: atomic<i32> } var<workgroup> $x: array<$Counter, 64>;",
     )
+
+
+def neighbour_cases():
+    """A store changes no other element. Each workgroup sets its own, and clears the rest in a mixed order."""
+    shapes = {
+        "{}": "",
+        "vec2<{}>": ".y",
+        "vec3<{}>": ".z",
+        "array<{}, 3>": "[2]",
+        "array<vec4<{}>, 2>": "[1].w",
+    }
+    for scalar, (shape, last) in itertools.product(DTYPES, shapes.items()):
+        kind, first = shape.format(scalar), re.sub(r"\.\w", ".x", re.sub(r"\d", "0", last))
+        stores = f"$x[i]{first} = {scalar}(i == own); $x[i]{last} = {scalar}(i == own);"
+        loads = f"n += (i32($x[i]{first}) + i32($x[i]{last})) << u32(2 * i);"
+        for space, writer in (("private", "true"), ("workgroup", "b % 64 == 0")):
+            yield program(
+                f"elements of {kind} are apart in {space}",
+                "var n = 0; let own = i32(b / 64);"
+                f"for (var k = 0; k < 8; k++) {{ let i = k * 5 % 8; if {writer} {{ {stores} }} }}"
+                f"workgroupBarrier(); for (var i = 0; i < 8; i++) {{ {loads} }} return n;",
+                lambda a, b: 2 << 2 * (b // 64),
+                f"var<{space}> $x: array<{kind}, 8>;",
+            )
 
 
 def pointer_cases():
@@ -273,5 +298,5 @@ def length_cases():
 
 
 def cases():
-    for topic in (initial_cases, pointer_cases, atomic_cases, sharing_cases, length_cases):
+    for topic in (initial_cases, neighbour_cases, pointer_cases, atomic_cases, sharing_cases, length_cases):
         yield from topic()
