@@ -20,7 +20,17 @@ from taskgraph.backends.adapter import Adapter
 from taskgraph.backends.limits import Limits
 from taskgraph.backends.protocol import Report
 from taskgraph.backends.stages import Job, Stages
-from taskgraph.engine.batches import BESIDE, KERNEL, PAINT, Batch, Block, HostCopy, Operation, bounds
+from taskgraph.engine.batches import (
+    BESIDE,
+    KERNEL,
+    NEW_PASS,
+    PAINT,
+    Batch,
+    Block,
+    HostCopy,
+    Operation,
+    bounds,
+)
 from taskgraph.graph.launches import Shader
 from taskgraph.graph.nodes import Compute
 from taskgraph.host.arrays import Array
@@ -228,7 +238,7 @@ class SimulatedDevice:
             _, _, target, start, nbytes, pattern = operation
             if (memory := self._memory[target]) is not None:
                 memory[start : start + nbytes] = np.frombuffer(pattern * (nbytes // len(pattern)), np.uint8)
-        else:
+        elif operation[0] != NEW_PASS:
             _, _, source, source_start, target, start, nbytes = operation
             read, written = self._memory[source], self._memory[target]
             if written is not None:
@@ -250,19 +260,23 @@ class SimulatedDevice:
         profile, total = self.profile, 0.0
         nodes: dict[int, Any] = {node.id: node for _, _, part in job.batch.parts for node in part}
         nodes.update((node.id, node) for node in job.batch.checked)
-        beside = {"upload": 0.0, "download": 0.0}  # the two directions of the bus work at once
+        # The two directions of the bus work at once, and beside the kernels of their pass.
+        lanes = {"kernels": 0.0, "upload": 0.0, "download": 0.0}
         for code, tag, *rest in job.operations:
+            if code not in (KERNEL, BESIDE):
+                total, lanes = total + max(lanes.values()), dict.fromkeys(lanes, 0.0)
             if code == KERNEL:
-                seconds = max(self._kernel_time(nodes[tag]) / profile.speed, profile.dispatch_time)
+                lanes["kernels"] += max(self._kernel_time(nodes[tag]) / profile.speed, profile.dispatch_time)
+            elif code == NEW_PASS:
+                continue
             elif code == PAINT or rest[0].use == rest[2].use:
-                seconds = profile.dispatch_time + rest[2 if code == PAINT else 4] / profile.device_copy_rate
+                total += profile.dispatch_time + rest[2 if code == PAINT else 4] / profile.device_copy_rate
             else:
                 use = "upload" if rest[0].use == "upload" else "download"
                 rate = profile.upload_rate if use == "upload" else profile.download_rate
                 seconds = profile.dispatch_time + rest[4] / rate
                 if code == BESIDE:
-                    beside[use] += seconds
-                    continue
-            total += max(seconds, *beside.values())
-            beside = dict.fromkeys(beside, 0.0)
-        return total + max(beside.values())
+                    lanes[use] += seconds
+                else:
+                    total += seconds
+        return total + max(lanes.values())

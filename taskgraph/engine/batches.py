@@ -37,14 +37,15 @@ def bounds(span: Span) -> tuple[Block, int, int]:
     return (span, 0, span.size) if isinstance(span, Block) else span
 
 
-KERNEL, MOVE, BESIDE, PAINT = range(4)
+KERNEL, MOVE, BESIDE, PAINT, NEW_PASS = range(5)
 Operation = tuple[Any, ...]
 """A code, a tag, and:
 
 - `KERNEL`: a launch, the spans of its buffers, its grid and its values.
 - `MOVE`: a source and an offset in it, a target and an offset in that, and a length.
-- `BESIDE`: as for a move, which may run beside the kernel that comes next.
+- `BESIDE`: as for a move, which may run beside the kernels that come next.
 - `PAINT`: a target, an offset, a length, and the bytes to repeat.
+- `NEW_PASS`: nothing more. It changes no result, only what can overlap.
 """
 HostCopy = tuple[int, Block, int, Region, int, int]
 """A tag, staging and an offset in it, a host array and an offset in its packed bytes, and a length."""

@@ -182,10 +182,11 @@ class Line:
 
     def _post(self, batch: Draft) -> None:
         self.previous = None
-        if batch.movable and self._waves and self._hides(batch, max(move[-1] for move in batch.movable)):
-            work = weave(batch.work, batch.long_kernels, batch.movable)
+        work, long, copies = batch.work, batch.long_kernels, batch.movable
+        if copies and self._waves and self._hides(batch, max(move[-1] for move in copies)):
+            work = weave(work, long, copies)
         else:
-            work = batch.work + batch.movable
+            work = (weave(work, long, []) if len(long) > 1 else work) + copies
         batch.operations = batch.uploads + work + batch.downloads
         batch.is_empty, batch.work, batch.uploads, batch.downloads = not batch.operations, [], [], []
         self._outside.submit(batch)

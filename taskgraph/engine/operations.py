@@ -21,7 +21,7 @@ from taskgraph.host.forms import Region
 from taskgraph.plan.costs import Costs
 from taskgraph.wgsl.mends import REPORT_BYTES
 
-_HIDES_A_COPY = 1e-4  # seconds; a shorter kernel is not worth a pass of its own
+_LONG_KERNEL = 2.5e-5  # seconds; a shorter kernel is not worth a pass of its own
 _MOST_OPERATIONS = 1024
 
 
@@ -67,7 +67,7 @@ class Operations:
             spans = line.bind(node.accesses, device.resident)
         batch, rate = line.batch, device.rates.get(key)
         seconds = rate * count if rate else self.costs.kernel(key, count, device.index)
-        if seconds >= _HIDES_A_COPY:
+        if seconds >= _LONG_KERNEL:
             batch.long_kernels.append(len(batch.work))
             batch.long_seconds += seconds
         batch.work.append((KERNEL, node.id, node.launch, spans + report, node.grid, node.values))

@@ -13,7 +13,7 @@ from pathlib import Path
 from taskgraph.backends.limits import PARAMETER_BYTES
 from taskgraph.backends.webgpu.bindings import Bindings
 from taskgraph.backends.webgpu.lists import CLEAR, COPY, DISPATCH, END_PASS, SUBMIT, Lists
-from taskgraph.engine.batches import BESIDE, KERNEL, PAINT, Block, Operation, Span
+from taskgraph.engine.batches import BESIDE, KERNEL, NEW_PASS, PAINT, Block, Operation, Span
 from taskgraph.graph.kernels import Kernel, launch_of
 from taskgraph.graph.launches import Launch
 from taskgraph.units import ANY_ALIGNMENT, KiB, MiB
@@ -39,7 +39,7 @@ class Encoder:
         self._submitted = self._tag = 0
 
     def encode(self, operations: Sequence[Operation], lists: Lists) -> None:
-        self._lists, self._submitted, after_kernel = lists, 0, False
+        self._lists, self._submitted = lists, 0
         commands, known, handles = lists.commands, self._bindings.known, self._handles
         for operation in operations:
             if (code := operation[0]) == KERNEL:
@@ -47,7 +47,9 @@ class Encoder:
                 binding, pad = known.get((launch, spans)) or self._bindings.make(launch, spans)
                 at = self._add_values(pad(*values)) if values else 0
                 commands += DISPATCH, tag, binding, x, y, z, at
-                after_kernel = True
+                continue
+            if code == NEW_PASS:
+                commands += END_PASS, 0, 0, 0, 0, 0, 0
                 continue
             if code == PAINT:
                 _, self._tag, target, start, nbytes, pattern = operation
@@ -55,9 +57,6 @@ class Encoder:
                 continue
             _, tag, source, source_start, target, start, nbytes = operation
             if code == BESIDE:
-                if after_kernel:
-                    # A new pass takes the next kernel's barrier to its start, ahead of this copy.
-                    commands += END_PASS, 0, 0, 0, 0, 0, 0
                 self._tag = tag
                 self._stream(source, source_start, target, start, nbytes)
             elif source is target or (source_start | start | nbytes) % 4:
@@ -65,7 +64,6 @@ class Encoder:
                 self._move(source, source_start, target, start, nbytes)
             else:
                 commands += COPY, tag, handles[source], source_start, handles[target], start, nbytes
-            after_kernel = False
 
     def end(self) -> None:
         self._submit(len(self._lists.values))
