@@ -43,8 +43,8 @@ def declare_run(runner: Runner, plan: Compiled, inputs: Given, outputs: Given, e
         if type(node) is Upload:
             node, payload, results[position] = lower_upload(node.parts(node.source))
             if node.region is not None:
-                sources.append((node, node.region, payload))
-                node.lasting = node.accesses[0].storage in reread
+                sources.append((node.region, payload))
+                node.lasts_until = end if node.accesses[0].storage in reread else None
         elif type(node) is Download:
             answer = node.target if node.answer is None else node.answer
             node, payload, results[position] = lower_download(node.parts(node.target), answer, node.counted)
@@ -59,10 +59,9 @@ def declare_run(runner: Runner, plan: Compiled, inputs: Given, outputs: Given, e
         nodes[index], payloads[node] = node, payload
     named = {name: results.get(position) for name, position in program.outputs.items()}
     named |= {name: given for name, given in outputs.items() if type(given) is Buffer}
-    end.borrowed = [region for node, region, _ in sources if node.lasting]
     payloads[end] = [each for each in payloads.values() if type(each) is not Function]  # to be read again
     runner.put(partial(runner.intake.run, _in_order(program, nodes, instance.targets, end), end, payloads))
-    for _, region, array in sources:
+    for region, array in sources:
         region.sample = region.form.sample(array)
     return Outputs(named)
 

@@ -64,7 +64,8 @@ class Forming:
                 _mark_released(storage := node.accesses[0].storage, id)
                 is_plain = storage not in late_uses
             elif (kind is Send or kind is Fetch) and (region := node.region) is not None:
-                conflicts = None if node.private else host.add(node, region, kind is Send, kind is Fetch)
+                user = (kind is Send and node.lasts_until) or node
+                conflicts = None if node.private else host.add(user, region, kind is Send, kind is Fetch)
                 is_plain, nbytes = not conflicts, nbytes + region.form.nbytes
                 stop = stop if nbytes < _MOST_BYTES else 0
             else:
@@ -164,9 +165,6 @@ class Forming:
         if type(node) is Step:
             for region in filter(None, [*node.arguments, *(earlier.region for earlier in node.passed)]):
                 self._order_on_host(node, flow.host.add(node, region, True, True))
-        elif type(node) is Run:
-            for region in node.borrowed:
-                flow.host.add(node, region, True, False)
         elif type(node) is Free:
             for earlier in late_uses.get(node.accesses[0].storage, ()):
                 flow.watch(earlier, segment)

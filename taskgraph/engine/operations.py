@@ -138,7 +138,7 @@ class Operations:
             last = line.upload(node.id, region, block, start, nbytes)
             if region.sample is not None and not segment.awaits_writer:
                 last.checks.append((node.id, region))
-            if node.lasting and access.replaces:
+            if node.lasts_until and access.replaces:
                 self._contents.backups[access.storage] = Backup(region, None, device.index)
                 line.spans.clear()
         if access.stop % 4:

@@ -128,8 +128,8 @@ class Transfer(WithArray):
 @dataclass(slots=True, eq=False, repr=False)
 class Send(Transfer):
     kind = "copy_in"
-    lasting: bool = False
-    """The source outlives the buffer unchanged, so a spill can read it again and skip the download."""
+    lasts_until: "Run | None" = None
+    """The source stays borrowed that long, so a spill can read it again and skip the download."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -237,7 +237,6 @@ class Run(Node):
     """The end of a graph's run, which comes when all of its nodes have ended."""
 
     kind = "run"
-    borrowed: Sequence[Region] = ()
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -141,6 +141,10 @@ def shaped_like(type: Type, scalar: Scalar) -> Type:
 
 def convert(value: Value, type: Type) -> Value:
     if isinstance(type, Scalar) and isinstance(value.type, Scalar):
+        if value.type.is_float and type.is_integer and value.number >= type.range.stop:
+            # It saturates at a number that the float can hold too.
+            real = value.type.dtype.type
+            return scalar(type, int(np.nextafter(real(type.range.stop), real(0))))
         return scalar(type, value.number)
     if isinstance(type, Repeated) and isinstance(value.type, Repeated) and type.count == value.type.count:
         return Value(type, parts=value.parts)

@@ -82,6 +82,11 @@ CASES = {
     "unsigned_sign": Case("out[0] = i32(sign(u32(n[1])));", REFUSED),
     "f16_overflow": Case("out[0] = i32(f16(70000f));", REFUSED, "enable f16;"),
     "signed_remainder": on_opengl("out[0] = -n[1] % 768; out[1] = -n[7]; out[1] %= n[3];", [-1, -1]),
+    "vector_division": Case(
+        "var d = vec2(-1, 0); var v = vec2(n[14]); v /= d; out[0] = v.x; out[1] = (vec2(n[14]) % d).x + 1;",
+        [-14, 1],
+        adapter="nvidia",
+    ),
     "division_by_zero": on_opengl("out[0] = n[7] / n[0]; out[1] = i32(u32(n[7]) % u32(n[0])) + 1;", [7, 1]),
     "float_to_integer": on_opengl("out[0] = i32(u32(f32(-n[5]))) + 1;", [1]),
     "shift_count": Case(

@@ -58,6 +58,7 @@ LATER_PASSES: list[list[Mend]] = [
     [declarations.array_aliases, constants.override_expression],
     [pointers.pointer_arguments],
     [booleans.workgroup_booleans],
+    [arithmetic.vector_division],
     [
         refusals.f64_functions,
         refusals.unsigned_sign,

@@ -1,10 +1,11 @@
 """Operators and conversions that wgpu gets wrong."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
-from taskgraph.wgsl.layout import F32, I32, I64, U32, U64, Scalar, Type
+from taskgraph.wgsl.layout import F32, I32, I64, U32, U64, Scalar, Type, Vector
 from taskgraph.wgsl.mends.assignments import spell_out
 from taskgraph.wgsl.mends.rewriter import Rewriter
 from taskgraph.wgsl.terms import Phase, Term, Terms
@@ -23,6 +24,18 @@ def signed_remainder(rewriter: Rewriter) -> None:
         return f"let d = {_safe_divisor(type, scalar)}; return a - a / d * d;"
 
     _replace_operator(rewriter, "%", "remainder", body)
+
+
+def vector_division(rewriter: Rewriter) -> None:
+    """If NVIDIA's compiler finds a zero in one component of the divisor, it can get the others wrong."""
+    for symbol in "/%":
+        _replace_operator(rewriter, symbol, "each", partial(_by_component, symbol), divisor=Vector)
+
+
+def _by_component(symbol: str, type: Type, scalar: Scalar, divisors: list[float] | None) -> str | None:
+    if not (scalar.is_integer and isinstance(type, Vector)) or divisors:
+        return None
+    return f"return {type}({', '.join(f'a[{lane}] {symbol} b[{lane}]' for lane in range(type.count))});"
 
 
 def division_by_zero(rewriter: Rewriter) -> None:
@@ -88,10 +101,14 @@ def _conversions(rewriter: Rewriter) -> Iterator[tuple[Term, Scalar, Scalar]]:
                 yield argument, source, target
 
 
-def _replace_operator(rewriter: Rewriter, symbol: str, stem: str, body: Body) -> None:
+def _replace_operator(rewriter: Rewriter, symbol: str, stem: str, body: Body, divisor: type = Type) -> None:
+    """Where the right operand's type is of the class `divisor`."""
+
     def helper(terms: Terms, left: Term, right: Term, type: Type | None) -> str | None:
         scalar = scalar_in(type)
         if not (type and scalar and left.type and right.type and _agree(scalar, left, right)):
+            return None
+        if not isinstance(right.type, divisor):
             return None
         if (statements := body(type, scalar, terms.numbers(right))) is None:
             return None
