@@ -106,8 +106,12 @@ class Staging:
             few = len(alike) < 2
             if few or (len(alike) + 1) * size <= min(self.ring, 16 * size):
                 optional = not few or ledger.bytes[use] > self.ring
-                other = ledger.bytes["upload" if use == "download" else "download"]
-                leaving = max(self.ring // 2 - other, 0) if optional and self._is_tight else 0
+                leaving = self._owed_to_other(use) if optional and self._is_tight else 0
                 if block := ledger.allocate(use, size, optional, leaving):
                     return block
         return ledger.reuse(use, size) if alike else None
+
+    def _owed_to_other(self, use: Use) -> int:
+        """The room to leave for the other direction, which may start later."""
+        share = min(self.ring // 2, (self.ledger.capacity - self.ledger.live) // 4)
+        return max(share - self.ledger.bytes["upload" if use == "download" else "download"], 0)
