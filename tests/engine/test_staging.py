@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+import taskgraph as tg
+from examples.tiled_matmul import matmul_graph
+from taskgraph.backends.simulated import SimulatedDevice
 from taskgraph.engine.staging import RESERVE_BLOCK
 from taskgraph.units import MiB
 from tests.engine import programs
@@ -58,10 +61,30 @@ def test_with_room_or_only_uploads_the_blocks_stay_large(resident, downloads):
     assert {block.size for block in blocks} == {LIMIT // 16}
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_long_transfer_does_not_go_through_the_reserve(seed):
-    blocks = Watched(seed, LIMIT).stream_beside(54 * MiB)
-    assert RESERVE_BLOCK not in {block.size for each in blocks.values() for block in each}
+@pytest.fixture
+def tiled_product(monkeypatch):
+    """Gives the staging that a warm run downloads through. Its uploads begin long before those."""
+    batches, submit = [], SimulatedDevice.submit
+
+    def watch(device, batch):
+        batches.append((batch.traced, list(batch.staging)))
+        submit(device, batch)
+
+    def run(side, limit):
+        a, b, c = np.zeros((3, side, side), np.float32)  # no data moves, so they take no memory
+        matmul_graph(a, b, c, side // 8).compile(memory_limit=limit).estimate(tg.Profile(), {"matmul": 1e-4})
+        return {block for is_warm, used in batches for block in used if is_warm and block.use == "download"}
+
+    monkeypatch.setattr(SimulatedDevice, "submit", watch)
+    return run
+
+
+def test_uploads_leave_room_for_later_downloads(tiled_product):
+    assert len(tiled_product(8192, 192 * MiB)) >= 3
+
+
+def test_a_long_download_does_not_go_through_the_reserve(tiled_product):
+    assert min(block.size for block in tiled_product(4096, 48 * MiB)) > RESERVE_BLOCK
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 5])
