@@ -70,9 +70,10 @@ def tiled_product(monkeypatch):
         batches.append((batch.traced, list(batch.staging)))
         submit(device, batch)
 
-    def run(side, limit):
-        a, b, c = np.zeros((3, side, side), np.float32)  # no data moves, so they take no memory
-        matmul_graph(a, b, c, side // 8).compile(memory_limit=limit).estimate(tg.Profile(), {"matmul": 1e-4})
+    def run(side, limit, kernel_seconds):
+        a, b, c = (np.zeros((side, side), np.float32) for _ in range(3))  # never touched
+        plan = matmul_graph(a, b, c, side // 8).compile(memory_limit=limit)
+        plan.estimate(tg.Profile(upload_rate=50e9, download_rate=45e9), {"matmul": kernel_seconds})
         return {block for is_warm, used in batches for block in used if is_warm and block.use == "download"}
 
     monkeypatch.setattr(SimulatedDevice, "submit", watch)
@@ -80,11 +81,11 @@ def tiled_product(monkeypatch):
 
 
 def test_uploads_leave_room_for_later_downloads(tiled_product):
-    assert len(tiled_product(8192, 192 * MiB)) >= 3
+    assert len(tiled_product(8192, 192 * MiB, 7e-5)) >= 3
 
 
 def test_a_long_download_does_not_go_through_the_reserve(tiled_product):
-    assert min(block.size for block in tiled_product(4096, 48 * MiB)) > RESERVE_BLOCK
+    assert min(block.size for block in tiled_product(4096, 48 * MiB, 4e-5)) > RESERVE_BLOCK
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 5])
