@@ -21,7 +21,6 @@ from taskgraph.host.forms import Region
 from taskgraph.plan.costs import Costs
 from taskgraph.wgsl.mends import REPORT_BYTES
 
-_LONG_KERNEL = 2.5e-5  # seconds; a shorter kernel is not worth a pass of its own
 _MOST_OPERATIONS = 1024
 
 
@@ -67,7 +66,7 @@ class Operations:
             spans = line.bind(node.accesses, device.resident)
         batch, rate = line.batch, device.rates.get(key)
         seconds = rate * count if rate else self.costs.kernel(key, count, device.index)
-        if seconds >= _LONG_KERNEL:
+        if seconds >= device.tuning.long_kernel_seconds:
             batch.long_kernels.append(len(batch.work))
             batch.long_seconds += seconds
         batch.work.append((KERNEL, node.id, node.launch, spans + report, node.grid, node.values))

@@ -22,6 +22,8 @@ class Tuning:
         self.look_ahead = min(room * 3 // 8, 256 * MiB // scale)
         """The most that a scope allocates out of turn, while its oldest segment is delayed."""
         self.pool = limit or GiB // scale
+        self.long_kernel_seconds = 2.5e-5 * scale
+        """A shorter kernel is not worth a pass of its own."""
         self.batch_seconds = 0.004 * scale
         self.batch_kernels = min(256, 20 * KiB // value_alignment)  # so three batches' values fit in transit
         self.window_seconds = 0.04 * scale
