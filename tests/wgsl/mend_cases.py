@@ -121,7 +121,7 @@ CASES = {
         [1, 2],
         "var<workgroup> w: atomic<i32>;",
     ),
-    "constant_let": Case("let zero = 0; out[0] = n[7] / zero;", [7]),
+    "constant_let": Case("var a = array(5, 6); let i = 2; if n[0] > 0 { a[i] = 1; } out[0] = a[1];", [6]),
     "constant_vector": Case("out[0] = vec4(vec2i(), 3, 4).z;", [3]),
     "constant_function": Case("const one = bitcast<i32>(1f); out[0] = one;", [0x3F800000]),
     "load_before_exit": Case(

@@ -107,6 +107,11 @@ AWKWARD = {
         [4],
         f"struct U {{ m: mat2x2f, i: i32 }} {UNIFORM} fn f(p: ptr<uniform, U>) -> i32 {{ return p.i; }}",
     ),
+    "a let as a shift's count, and as a divisor beside an override": Case(
+        "let count = 33u; out[0] = n[1] << count; let zero = 0; out[1] = 7 / zero + K;",
+        [2, 8],
+        "override K = 1;",
+    ),
     "a long gap in a uniform": Case(
         "out[0] = same.b;", [128], f"struct U {{ a: i32, @align(512) b: i32 }} {UNIFORM}"
     ),
