@@ -68,11 +68,11 @@ def declare_run(runner: Runner, plan: Compiled, inputs: Given, outputs: Given, e
 
 def _in_order(program: Program, bound: list[Any], targets: Targets, end: Run) -> Iterator[Node | Storage]:
     """The run's nodes, with each of its own storages after its last use. It holds no `Buffer`."""
-    owner, outside, repeats, with_edges = end.owner, end.after, program.repeats, program.with_edges
+    owner, outside, with_edges = end.owner, end.after, program.with_edges
     nodes: dict[int, Node] = {}
-    for position, node in enumerate(map(bound.__getitem__, program.order)):
-        if position in repeats:
-            node = Compute(*_fields(node))
+    fields = {index: _fields(bound[index]) for index in program.repeated}
+    for position, index in enumerate(program.order):
+        node = Compute(*fields[index]) if index in fields else bound[index]
         node.owner, node.after, node.outcome = owner, outside, False
         if position in with_edges:
             nodes[position] = node

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -72,9 +73,8 @@ class Program:
         """The positions of the nodes that hold the user's arrays or functions, or take a result."""
         self.with_edges = {*self.after, *(earlier for after in self.after.values() for earlier in after)}
         """The positions at either end of an `after`."""
-        firsts = {index: at for at, index in reversed(list(enumerate(self.order)))}
-        self.repeats = set(range(len(self.order))).difference(firsts.values())
-        """The positions whose node an earlier one has too."""
+        self.repeated = [index for index, count in Counter(self.order).items() if count > 1]
+        """The nodes that stand at several positions."""
 
     def _upload(self, storage: Storage) -> Storage:
         name, stand_in = self.signature.names[storage], dataclasses.replace(storage)
