@@ -53,9 +53,9 @@ class Signature:
                 for binding, access in zip(node.launch.buffers, node.accesses, strict=True):
                     if name := self.names.get(access.storage):
                         self.bindings[name][id(binding)] = binding
-        written = {id(_root(array)) for array, writes in self.arrays if writes}
-        self.writes_sources = any(isinstance(node, Host) for node in template.nodes) or any(
-            id(_root(array)) in written for array, writes in self.arrays if not writes
+        has_steps = any(isinstance(node, Host) for node in template.nodes)
+        self.writes_sources = has_steps or _any_overlap(
+            self._bounds[:, self._writes], self._bounds[:, ~self._writes]
         )
 
     def check_names(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
@@ -135,7 +135,8 @@ def _memory_of(value: Any) -> list[Array]:
         return []  # binding the value reports it, with the input's name
 
 
-def _root(array: Any) -> object:
-    while (base := getattr(array, "base", getattr(array, "obj", None))) is not None:
-        array = base
-    return array
+def _any_overlap(some: Array, others: Array) -> bool:
+    """Each has a row of first addresses, and a row of ends."""
+    starts, stops = some[:, some[0].argsort()]
+    furthest = np.maximum.accumulate(np.insert(stops, 0, 0))
+    return bool((furthest[starts.searchsorted(others[1])] > others[0]).any())
