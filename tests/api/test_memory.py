@@ -172,6 +172,19 @@ def test_a_map_whose_items_fit_only_one_at_a_time(spill):
     assert gpu.stats().spilled_bytes == 0
 
 
+@pytest.mark.parametrize("spill", [True, False])
+def test_the_same_if_an_upload_ends_before_its_kernel_is_declared(spill):
+    def largest(scope, number):
+        x = scope.upload(ramp(80 * KiB, number))
+        if number == 0:
+            scope.wait_sync(PATIENCE)
+        return scope.copy_out(doubled(scope, x), np.max)
+
+    with tg.Scheduler(memory_limit=MiB, spill=spill) as gpu:
+        assert list(gpu.map(largest, range(4))) == [2 * (80 * KiB - 1 + n) for n in range(4)]
+    assert gpu.stats().spilled_bytes == 0
+
+
 def test_a_kept_view_does_not_shrink_the_room_for_ever():
     with tg.Scheduler(memory_limit=MiB) as gpu:
         kept = []

@@ -60,6 +60,9 @@ class Admission:
                     known.add(storage)
                     level += 0 if storage.adopted or self._is_counted(storage) else storage.padded
                     peak = max(peak, level)
+                    # It holds memory, though what took that may have ended before this was declared.
+                    if not scope.started and storage.owner is scope and scope is not self._root:
+                        scope.started = bool(self._contents.holders(storage))
             for storage in (*gone, *releases.get(node, ())) if gone or node in releases else ():
                 if not storage.adopted and (storage in known or self._is_counted(storage)):
                     level -= storage.padded
