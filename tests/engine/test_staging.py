@@ -29,9 +29,9 @@ class Watched(Checked):
 
         device.submit = watch
 
-    def stream_beside(self, resident_bytes, downloads=True, tile_bytes=TILE):
+    def stream_beside(self, resident_bytes, downloads=True):
         """Tiles go through a kernel, beside a buffer that stays. Returns the staging of a second round."""
-        source = np.arange(12 * tile_bytes // 4, dtype=np.uint32).reshape(12, -1)
+        source = np.arange(12 * TILE // 4, dtype=np.uint32).reshape(12, -1)
         target = np.zeros_like(source)
         with self.scope.scope() as scope:
             scope.fill(stays := scope.buffer(resident_bytes // 4, np.uint32), 5)

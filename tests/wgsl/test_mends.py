@@ -112,6 +112,9 @@ AWKWARD = {
         [2, 8],
         "override K = 1;",
     ),
+    "a shift by a vector with a large literal, without 64 bits": Case(
+        "out[0] = (vec2(n[1]) << vec2(u32(n[0]), 33)).y;", [2]
+    ),
     "a long gap in a uniform": Case(
         "out[0] = same.b;", [128], f"struct U {{ a: i32, @align(512) b: i32 }} {UNIFORM}"
     ),
@@ -154,14 +157,17 @@ def test_awkward_surroundings(scheduler, name):
     assert run(scheduler, AWKWARD[name]) == AWKWARD[name].expected
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.size == case.groups == 1])
+# An expression that is too deep is refused wherever it stands.
+CALLABLE = [
+    name for name, case in CASES.items() if case.size == case.groups == 1 and name != "deep_expression"
+]
+
+
+@pytest.mark.parametrize("name", CALLABLE)
 def test_a_function_that_is_never_called_does_no_harm(scheduler, name):
     case = CASES[name]
-    if (
-        name == "deep_expression"
-        or tg.Kernel(case.source)._interface.features - scheduler.devices[0].features
-    ):
-        pytest.skip("this is refused wherever it stands")
+    if lacking := tg.Kernel(case.source)._interface.features - scheduler.devices[0].features:
+        pytest.skip(f"this adapter lacks {', '.join(sorted(lacking))}")
     unused = f"{case.declarations} fn unused() {{ {case.body} }}"
     assert run(scheduler, Case("out[0] = n[3];", [3], unused)) == [3]
 

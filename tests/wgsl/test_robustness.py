@@ -124,6 +124,14 @@ GROWING = {
 GROWING_MENDS = {
     "unnumbered bindings": lambda n: chain("var<uniform> u{this}: f32;", n) + MAIN,
     "remainders": lambda n: with_body("var a = array(1, 2);" + "a[a[0] / a[1]] %= a[0] % 3;" * n),
+    "shifts and vector divisions": lambda n: with_body(
+        "var a = vec2u(1);" + "a <<= a >> (a / a); a %= a;" * n
+    ),
+    "shared booleans": lambda n: with_body(
+        "let p0 = &w;" + chain("let p{next} = p{this}; p{next}[0] |= w[1];", n),
+        "var<workgroup> w: array<bool, 2>;",
+    ),
+    "unused functions": lambda n: chain("fn f{this}(a: i32) -> i32 {{ return a % a; }}", n) + MAIN,
     "pointer lets": lambda n: with_body(
         "var a = array(1); let p0 = &a[0];" + chain("let p{next} = p{this}; f(p{next});", n),
         "fn f(p: ptr<function, i32>) {}",

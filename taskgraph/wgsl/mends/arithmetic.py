@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
-
 from taskgraph.wgsl.layout import F32, I32, I64, U32, U64, Scalar, Type, Vector
 from taskgraph.wgsl.mends.assignments import spell_out
 from taskgraph.wgsl.mends.rewriter import Rewriter
 from taskgraph.wgsl.terms import Phase, Term, Terms
-from taskgraph.wgsl.values import scalar_in, shaped_like
+from taskgraph.wgsl.values import Value, convert, scalar_in, shaped_like
 
 Body = Callable[[Type, Scalar, list[float] | None], str | None]
 """Statements on `a` and `b`, which have one type, if the operator needs any. It gets a constant b's value."""
@@ -77,7 +75,7 @@ def float_to_integer(rewriter: Rewriter) -> None:
     """WGSL clamps to the range that both types can hold."""
     for argument, source, target in _conversions(rewriter):
         if source is F32 and target.is_integer:  # the only float that OpenGL has
-            highest = np.nextafter(np.float32(target.range.stop), np.float32(0))
+            highest = convert(Value(F32, float(target.range.stop)), target).number
             type, low, high = argument.type, float(target.range.start), float(highest)
             definition = f"(x: {type}) -> {type} {{ return clamp(x, {type}({low}), {type}({high})); }}"
             rewriter.wrap(argument, rewriter.helper(argument.span.start, "in_range", definition))
