@@ -21,7 +21,7 @@ from taskgraph.driver.waits import block_on, settled, unseen
 from taskgraph.engine import segments
 from taskgraph.errors import Cancelled, TaskGraphError, UsageError
 from taskgraph.graph import nodes
-from taskgraph.graph.buffers import Buffer, Input, Output, Storage, access_of, is_view
+from taskgraph.graph.buffers import Buffer, Input, Output, Storage, access_of
 from taskgraph.graph.nodes import Download, Host, Join, Node, Parts, Run, Signal, Upload
 from taskgraph.graph.origin import INTERNAL, Origin, caller
 from taskgraph.graph.verbs import Verbs
@@ -125,7 +125,7 @@ class Scope(Verbs[Event]):
     def lend(self, buffer: Buffer) -> Loan:
         """`with` or `async with` it for the buffer's `wgpu.GPUBuffer`, once earlier nodes are done."""
         self._use(buffer, True, True)
-        if is_view(buffer) or not buffer.nbytes:
+        if buffer.base or not buffer.nbytes:
             raise UsageError("only a whole buffer that is not empty can be lent")
         declare = partial(self._declare_loan, buffer, caller())
         return Loan(self._runner, partial(self.event, name="end of loan"), declare)

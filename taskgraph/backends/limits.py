@@ -27,9 +27,9 @@ class Limits:
         limits = self._limits = adapter.limits
         self._features = adapter.features | ({WIDE_MIN_MAX} if WIDE_ATOMICS in adapter.features else set())
         self._most_workgroups = limits["max-compute-workgroups-per-dimension"]
-        self._alignment = {s: limits[f"min-{s}-buffer-offset-alignment"] for s in ("storage", "uniform")}
-        self._alignment["uniform"] = max(self._alignment.values())  # some are bound as storage; see Binding
-        self.value_alignment = self._alignment["uniform"]
+        self.alignments = {s: limits[f"min-{s}-buffer-offset-alignment"] for s in ("storage", "uniform")}
+        self.alignments["uniform"] = max(self.alignments.values())  # some are bound as storage; see Binding
+        self.value_alignment = self.alignments["uniform"]
         self.largest_buffer = limits["max-buffer-size"]
         self.largest_binding = limits["max-storage-buffer-binding-size"]
         self._largest = {s: limits[f"max-{s}-buffer-binding-size"] for s in ("storage", "uniform")}
@@ -102,18 +102,11 @@ class Limits:
     def _check_binding(self, kernel: Shader, binding: Binding, access: Access) -> None:
         storage, start, stop = access.storage, access.start, access.stop
         size = binding.min_size if binding.space == "uniform" else stop - start
-        alignment, largest = self._alignment[binding.space], self._largest[binding.space]
+        largest = self._largest[binding.space]
         if start == stop:
             problem = (
                 "is empty, and a device cannot bind that: dispatch no threads, or pass at least one element"
             )
-        elif start % alignment:
-            problem = (
-                f"is a view that starts at byte {start}, but this device needs an alignment of {alignment} "
-                "bytes (256 suits all devices): move the start, or copy the rows to a buffer of their own"
-            )
-        elif stop % 4 and stop != storage.nbytes:
-            problem = f"is a view that ends at byte {stop}, but a binding's end needs an alignment of 4 bytes"
         elif size > largest:
             problem = (
                 f"has {size} bytes, but the max-{binding.space}-buffer-binding-size of {self._adapter} is "

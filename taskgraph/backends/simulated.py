@@ -25,12 +25,14 @@ from taskgraph.engine.batches import (
     KERNEL,
     NEW_PASS,
     PAINT,
+    RUNS,
     Batch,
     Block,
     HostCopy,
     Operation,
     bounds,
 )
+from taskgraph.engine.runs import Runs
 from taskgraph.graph.launches import Shader
 from taskgraph.graph.nodes import Compute
 from taskgraph.host.arrays import Array
@@ -238,6 +240,11 @@ class SimulatedDevice:
             _, _, target, start, nbytes, pattern = operation
             if (memory := self._memory[target]) is not None:
                 memory[start : start + nbytes] = np.frombuffer(pattern * (nbytes // len(pattern)), np.uint8)
+        elif operation[0] == RUNS:
+            _, _, source, target, runs = operation
+            read, written = self._memory[source], self._memory[target]
+            if written is not None:
+                _source_bytes(written, runs.reverse())[...] = _source_bytes(read, runs)
         elif operation[0] != NEW_PASS:
             _, _, source, source_start, target, start, nbytes = operation
             read, written = self._memory[source], self._memory[target]
@@ -269,6 +276,8 @@ class SimulatedDevice:
                 lanes["kernels"] += max(self._kernel_time(nodes[tag]) / profile.speed, profile.dispatch_time)
             elif code == NEW_PASS:
                 continue
+            elif code == RUNS:
+                total += profile.dispatch_time + rest[2].nbytes / profile.device_copy_rate
             elif code == PAINT or rest[0].use == rest[2].use:
                 total += profile.dispatch_time + rest[2 if code == PAINT else 4] / profile.device_copy_rate
             else:
@@ -280,3 +289,8 @@ class SimulatedDevice:
                 else:
                     total += seconds
         return total + max(lanes.values())
+
+
+def _source_bytes(memory: Array, runs: Runs) -> Array:
+    shape, strides = [axis.length for axis in runs.axes], [axis.source_stride for axis in runs.axes]
+    return np.ndarray([*shape, runs.width], np.uint8, memory, runs.source, [*strides, 1])

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 from taskgraph.backends.limits import PARAMETER_BYTES
 from taskgraph.backends.protocol import Backend
-from taskgraph.errors import UsageError
+from taskgraph.errors import MemoryLimitError, UsageError
 from taskgraph.graph.buffers import Input, Output, Storage
 from taskgraph.graph.launches import Launch, Shader
 from taskgraph.graph.nodes import Compute, Copy, Download, Free, Host, Node, Upload
 from taskgraph.plan.compiler import too_large
 from taskgraph.plan.placement import requested_device
-from taskgraph.units import RESERVE, UNLIMITED
+from taskgraph.units import RESERVE, UNLIMITED, format_bytes
 
 PLACEHOLDER_OUTSIDE_GRAPH = "a graph's inputs and outputs can be used only in that graph"
 _MOST_KNOWN = 4096
@@ -39,12 +39,25 @@ class Checks:
             raise UsageError(PLACEHOLDER_OUTSIDE_GRAPH)
         if type(node) is Compute:
             self._compute(node)
-        if (limit := self._memory_limit) and type(node) is not Free and self._need(node) > limit - RESERVE:
+        if not (limit := self._memory_limit) or type(node) is Free:
+            return
+        if (need := self._need(node)) > limit - RESERVE:
             raise too_large(node, limit)
+        if type(node) is Compute and node.workgroups and need + self._copies_need(node) > limit - RESERVE:
+            raise MemoryLimitError(
+                f"{node} binds an unaligned view, and the limit of {format_bytes(limit)} has no room for "
+                "a copy of that. Start the view at a multiple of 256 bytes, or raise memory_limit"
+            )
+
+    def _copies_need(self, node: Compute) -> int:
+        unaligned = (node.launch.unaligned(node.accesses, limits.alignments) for limits in self.limits)
+        return min(sum(view.nbytes for view in views) for views in unaligned)
 
     def _need(self, node: Node) -> int:
         sizes = [s.padded for s in {access.storage for access in node.accesses} if not s.adopted]
-        return max(sizes, default=0) if isinstance(node, Copy) and len(self.limits) > 1 else sum(sizes)
+        if isinstance(node, Copy) and len(self.limits) > 1 and not node.has_gaps:
+            return max(sizes, default=0)
+        return sum(sizes)
 
     def _compute(self, node: Compute) -> None:
         launch = node.launch

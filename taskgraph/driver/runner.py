@@ -47,7 +47,7 @@ class Runner(HostWork):
         self.root = Scope(family=object())
         self.scopes = {self.root: None}
         self.tables = Tables(backends, self)
-        tunings = [Tuning(profile, limit, b.overhead, b.limits.value_alignment) for b, profile in devices]
+        tunings = [Tuning(profile, limit, b.overhead, b.limits.alignments) for b, profile in devices]
         self.engine = Engine(self.root, tunings, spill, self.tables)
         self.checks = Checks(backends, limit, lambda *refusal: self.do(self.engine.refused, *refusal))
         self.intake = Intake(self.engine, self.tables)

@@ -37,7 +37,7 @@ def bounds(span: Span) -> tuple[Block, int, int]:
     return (span, 0, span.size) if isinstance(span, Block) else span
 
 
-KERNEL, MOVE, BESIDE, PAINT, NEW_PASS = range(5)
+KERNEL, MOVE, BESIDE, PAINT, NEW_PASS, RUNS = range(6)
 Operation = tuple[Any, ...]
 """A code, a tag, and:
 
@@ -46,6 +46,7 @@ Operation = tuple[Any, ...]
 - `BESIDE`: as for a move, which may run beside the kernels that come next.
 - `PAINT`: a target, an offset, a length, and the bytes to repeat.
 - `NEW_PASS`: nothing more. It changes no result, only what can overlap.
+- `RUNS`: a source, another block as the target, and the `Runs` to copy.
 """
 HostCopy = tuple[int, Block, int, Region, int, int]
 """A tag, staging and an offset in it, a host array and an offset in its packed bytes, and a length."""

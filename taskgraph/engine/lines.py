@@ -18,6 +18,9 @@ from taskgraph.engine.tuning import Tuning
 from taskgraph.engine.weave import weave
 from taskgraph.graph.buffers import Access, Storage
 from taskgraph.host.forms import Region
+from taskgraph.units import ANY_ALIGNMENT
+
+_MOST_OPERATIONS = 1024
 
 
 class Line:
@@ -58,14 +61,37 @@ class Line:
             batch.work += batch.downloads
             batch.movable, batch.downloads, batch.movable_seconds = [], [], 0.0
 
-    def bind(self, accesses: tuple[Access, ...], resident: Mapping[Storage, Block]) -> tuple[Span, ...]:
+    def bind(
+        self, accesses: tuple[Access, ...], resident: Mapping[Storage, Block], any_view: bool = False
+    ) -> tuple[Span, ...] | None:
+        """None for a view that the device may be unable to bind, unless the caller has seen to that."""
         spans: tuple[Span, ...] = ()
         for access in accesses:
             self.use(block := resident[access.storage], access.writes)
-            whole = access.stop - access.start == block.size
-            spans += (block if whole else (block, access.start, access.stop),)
-        self.spans[accesses] = spans
+            start, stop = access.start, access.stop
+            if stop - start == block.size:
+                spans += (block,)
+            elif any_view or not (start % ANY_ALIGNMENT or (stop % 4 and stop != access.storage.nbytes)):
+                spans += ((block, start, stop),)
+            else:
+                return None
+        if not any_view:
+            self.spans[accesses] = spans
         return spans
+
+    def add_work(self, operation: Operation, source: Block | None, target: Block, nbytes: int) -> None:
+        """Add a copy or a fill on the device."""
+        profile = self._tuning.profile
+        if source is not None:
+            self.use(source, False)
+        self.use(target, True)
+        self.batch.work.append(operation)
+        self.batch.copy_seconds += profile.dispatch_time + nbytes / profile.device_copy_rate
+
+    def close_if_full(self) -> None:
+        """Of copies and fills."""
+        if len(self.batch.work) >= _MOST_OPERATIONS or self.batch.copy_seconds >= self._tuning.batch_seconds:
+            self.close()
 
     def write(self, block: Block, operation: Operation) -> None:
         """Add an operation that only writes, as early as it can go."""
@@ -73,8 +99,8 @@ class Line:
         self.use(block, True)
         section.append(operation)
 
-    def upload(self, tag: int, region: Region, block: Block, start: int, nbytes: int) -> Draft:
-        """Returns the last batch that reads the array."""
+    def upload(self, tag: int, region: Region, block: Block, start: int, nbytes: int, skip: int = 0) -> Draft:
+        """Returns the last batch that reads the array. `skip` is how many of its bytes come before these."""
         done, batch = 0, self.batch
         while done < nbytes:
             first, left, early = start + done, nbytes - done, self.previous
@@ -91,12 +117,14 @@ class Line:
                 batch = self.batch
                 self.write(block, (MOVE, tag, slot.block, room[0], block, first, room[1]))
             at, count = room
-            batch.fills.append((tag, slot.block, at, region, done, count))
+            batch.fills.append((tag, slot.block, at, region, skip + done, count))
             done += count
             self.batch.host_seconds += count / self._upload_rate
         return batch
 
-    def download(self, tag: int, region: Region, block: Block, start: int, nbytes: int) -> None:
+    def download(
+        self, tag: int, region: Region, block: Block, start: int, nbytes: int, skip: int = 0
+    ) -> None:
         if self.batch.long_kernels and self._waves and self._hides(self.batch, nbytes):
             self.close()
         done = 0
@@ -105,7 +133,7 @@ class Line:
             while not (slot and (room := slot.take(first, nbytes - done))):
                 slot = self._next_slot("download", slot, nbytes - done + first % 4)
             at, count = room
-            self.batch.drains.append((tag, slot.block, at, region, done, count))
+            self.batch.drains.append((tag, slot.block, at, region, skip + done, count))
             self.read_out(tag, block, first, count, slot.block, at)
             done += count
 

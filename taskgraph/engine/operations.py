@@ -5,29 +5,29 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from taskgraph.engine.batches import KERNEL, MOVE, PAINT, Block, Operation
+from taskgraph.engine.batches import KERNEL, MOVE, PAINT, Block
 from taskgraph.engine.devices import Device
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.memory.admission import Delay
 from taskgraph.engine.memory.contents import Backup
 from taskgraph.engine.memory.residency import Obstacle, Residency, host_is_full, park
+from taskgraph.engine.packing import Packing
 from taskgraph.engine.placing import Placing
 from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Segment
 from taskgraph.engine.staging import LONG_TRANSFER
+from taskgraph.graph.buffers import Access
 from taskgraph.graph.grids import MOST_ALONG_AN_AXIS, fold
 from taskgraph.graph.nodes import Compute, Copy, Fetch, Fill, Free, Loan, Node, Send
 from taskgraph.host.forms import Region
 from taskgraph.plan.costs import Costs
 from taskgraph.wgsl.mends import REPORT_BYTES
 
-_MOST_OPERATIONS = 1024
-
 
 class Operations:
     def __init__(self, residency: Residency, placing: Placing | None, costs: Costs, outside: Outside) -> None:
         self._bring, self._contents, self._outside = residency.bring, residency.contents, outside
-        self.placing, self.costs = placing, costs
+        self.placing, self.costs, self._packing = placing, costs, Packing(residency)
         self.functions_running = 0
         self.by_kind: dict[type, Callable[[Any, Device], Obstacle]] = {
             Compute: self._compute,
@@ -47,6 +47,7 @@ class Operations:
 
     def _compute(self, node: Compute, device: Device, report: tuple[Block, ...] = ()) -> Obstacle:
         line, key = device.line, node.launch.key
+        aligned: tuple[Access, ...] = ()
         if node.indirect or node.workgroups > MOST_ALONG_AN_AXIS or key not in device.compiled:
             if obstacle := self._prepare(node, device):
                 return obstacle
@@ -63,7 +64,10 @@ class Operations:
                 return obstacle
             if node.segment.tracing == "per kernel":
                 line.close()
-            spans = line.bind(node.accesses, device.resident)
+            if (spans := line.bind(node.accesses, device.resident)) is None:
+                if not isinstance(found := self._packing.align(node, device), tuple):
+                    return found
+                aligned, spans = found, line.bind(found, device.resident, any_view=True) or ()
         batch, rate = line.batch, device.rates.get(key)
         seconds = rate * count if rate else self.costs.kernel(key, count, device.index)
         if seconds >= device.tuning.long_kernel_seconds:
@@ -75,6 +79,8 @@ class Operations:
         batch.kernel_seconds = seconds = batch.kernel_seconds + seconds
         if seconds >= line.most_seconds:
             line.most_kernels = 0
+        if aligned:
+            self._packing.write_back(node, aligned, device)
         return None
 
     def _prepare(self, node: Compute, device: Device) -> Obstacle:
@@ -109,7 +115,8 @@ class Operations:
         if (region := self._outside.host_memory(REPORT_BYTES)) is None:
             return host_is_full(node, REPORT_BYTES)
         line.write(device.report, (PAINT, node.id, device.report, 0, REPORT_BYTES, b"\0"))
-        self._compute(node, device, (device.report,))
+        if obstacle := self._compute(node, device, (device.report,)):
+            return obstacle
         line.use(device.report, True)
         line.batch.checked += (node,)
         line.download(node.id, region, device.report, 0, REPORT_BYTES)
@@ -118,7 +125,8 @@ class Operations:
 
     def _send(self, node: Send, device: Device) -> Obstacle:
         (access,), region, segment = node.accesses, node.region, node.segment
-        line, start, nbytes = device.line, access.start, access.stop - access.start
+        line, start = device.line, access.start
+        nbytes = access.stop - start if access.layout is None else access.nbytes
         if nbytes and (obstacle := self._bring(node, node.accesses, device)):
             return obstacle
         if nbytes >= LONG_TRANSFER and not segment.returned and device.awaits_staging("upload", nbytes):
@@ -133,6 +141,9 @@ class Operations:
         if region is None:
             line.add_staging(line.batch, segment.staging)
             line.write(block, (MOVE, node.id, segment.staging, start % 4, block, start, nbytes))
+        elif access.layout is not None:
+            if obstacle := self._packing.send(node, region, device):
+                return obstacle
         else:
             last = line.upload(node.id, region, block, start, nbytes)
             if region.sample is not None and not segment.awaits_writer:
@@ -148,7 +159,7 @@ class Operations:
     def _call_to_fill(self, node: Send, segment: Segment, device: Device) -> Delay:
         """The function works on staging if some can be spared, and otherwise on an array of its own."""
         (access,), line = node.accesses, device.line
-        if access.nbytes and segment.staging is None:
+        if access.nbytes and segment.staging is None and access.layout is None:
             block = segment.staging = device.staging.borrow("upload", access.nbytes + access.start % 4)
             if block is not None and (block.batch is None or not device.ledger.is_unused(block)):
                 line.add_staging(line.batch, block)  # it is mapped by the end of that batch
@@ -158,7 +169,8 @@ class Operations:
 
     def _fetch(self, node: Fetch, device: Device) -> Obstacle:
         (access,), region = node.accesses, node.region
-        line, start, nbytes = device.line, access.start, access.stop - access.start
+        line, start = device.line, access.start
+        nbytes = access.stop - start if access.layout is None else access.nbytes
         if not nbytes:
             return None
         if access.storage not in device.resident and (obstacle := self._bring(node, node.accesses, device)):
@@ -166,31 +178,33 @@ class Operations:
         if nbytes >= LONG_TRANSFER and device.awaits_staging("download", nbytes):
             return Delay.SHORT
         block = device.resident[access.storage]
-        if region is not None:
-            line.download(node.id, region, block, start, nbytes)
-            line.batch.transferred += nbytes * node.counted
-        elif staging := device.staging.borrow("download", nbytes + start % 4):
-            node.segment.staging = staging
-            line.add_staging(line.batch, staging)
-            line.read_out(node.id, block, start, nbytes, staging, start % 4)
-        elif region := self._outside.host_memory(nbytes):
+        if region is None:
+            if access.layout is None and (staging := device.staging.borrow("download", nbytes + start % 4)):
+                node.segment.staging = staging
+                line.add_staging(line.batch, staging)
+                line.read_out(node.id, block, start, nbytes, staging, start % 4)
+                return None
+            if (region := self._outside.host_memory(nbytes)) is None:
+                return host_is_full(node, nbytes)
             node.segment.region = region
+        if access.layout is None:
             line.download(node.id, region, block, start, nbytes)
-        else:
-            return host_is_full(node, nbytes)
+        elif obstacle := self._packing.fetch(node, region, device):
+            return obstacle
+        if node.counted and region is node.region:
+            line.batch.transferred += nbytes
         return None
 
     def _copy(self, node: Copy, device: Device) -> Obstacle:
-        (source, target), segment = node.accesses, node.segment
-        if not source.nbytes:
+        segment = node.segment
+        if not node.accesses[0].nbytes:
             return None
-        origin = device if self.placing is None else self.placing.source_device(node, device)
+        origin = device if self.placing is None or node.has_gaps else self.placing.source_device(node, device)
         if origin is not device or segment.region is not None or segment.relayed:
             return self._relay(node, segment, origin, device)
-        if obstacle := self._bring(node, node.accesses, device):
+        if obstacle := self._bring(node, node.accesses, device) or self._packing.copy(node, device):
             return obstacle
-        read, written = device.resident[source.storage], device.resident[target.storage]
-        self._command(node, (MOVE, node.id, read, source.start, written, target.start, source.nbytes), device)
+        self._pad(node, device)
         return None
 
     def _relay(self, node: Copy, segment: Segment, origin: Device, device: Device) -> Obstacle:
@@ -221,11 +235,17 @@ class Operations:
         return park(segment, origin.line.batch, origin)
 
     def _fill(self, node: Fill, device: Device) -> Obstacle:
-        (access,), obstacle = node.accesses, None
-        if access.nbytes and not (obstacle := self._bring(node, node.accesses, device)):
-            block = device.resident[access.storage]
-            self._command(node, (PAINT, node.id, block, access.start, access.nbytes, node.pattern), device)
-        return obstacle
+        if not (access := node.accesses[0]).nbytes:
+            return None
+        if access.layout is not None:
+            return self._packing.fill(node, access.layout, device)
+        if obstacle := self._bring(node, node.accesses, device):
+            return obstacle
+        block, nbytes = device.resident[access.storage], access.nbytes
+        device.line.close_if_full()
+        device.line.add_work((PAINT, node.id, block, access.start, nbytes, node.pattern), None, block, nbytes)
+        self._pad(node, device)
+        return None
 
     def _free(self, node: Free, device: Device) -> None:
         self._contents.drop(node.accesses[0].storage)
@@ -237,16 +257,6 @@ class Operations:
             device.line.use(block := device.resident[storage], True)
             self._outside.lend(node, block)
         return obstacle
-
-    def _command(self, node: Copy | Fill, operation: Operation, device: Device) -> None:
-        line, profile = device.line, device.tuning.profile
-        if len(line.batch.work) >= _MOST_OPERATIONS or line.batch.copy_seconds >= device.tuning.batch_seconds:
-            line.close()
-        for access in node.accesses:
-            line.use(device.resident[access.storage], access.writes)
-        line.batch.work.append(operation)
-        line.batch.copy_seconds += profile.dispatch_time + node.accesses[-1].nbytes / profile.device_copy_rate
-        self._pad(node, device)
 
     def _pad(self, node: Node, device: Device) -> None:
         """Overwriting a buffer's end also zeroes the rest of its last word, which kernels can see."""

@@ -1,5 +1,7 @@
 """The sizes that the engine works with, from a device's profile and its memory limit."""
 
+from collections.abc import Mapping
+
 from taskgraph.plan.profile import Profile
 from taskgraph.units import UNLIMITED, GiB, KiB, MiB
 
@@ -8,10 +10,13 @@ BUFFER_SHARE = 0.7
 
 
 class Tuning:
-    def __init__(self, profile: Profile, limit: int | None, overhead: int, value_alignment: int) -> None:
-        """`overhead` is the bytes that the backend holds for itself."""
+    def __init__(
+        self, profile: Profile, limit: int | None, overhead: int, alignments: Mapping[str, int]
+    ) -> None:
+        """`overhead` is the bytes that the backend holds for itself. `alignments` are by address space."""
         scale, room = 4 if profile.software else 1, limit or UNLIMITED
         self.profile, self.limit, self.overhead = profile, room, overhead
+        self.alignments = alignments
         self.ring = min(room // 4, 128 * MiB // scale)
         """How much staging of one size each direction aims at."""
         self.piece = 1 << min(room // 16, 32 * MiB // scale).bit_length() - 1
@@ -25,6 +30,8 @@ class Tuning:
         self.long_kernel_seconds = 2.5e-5 * scale
         """A shorter kernel is not worth a pass of its own."""
         self.batch_seconds = 0.004 * scale
-        self.batch_kernels = min(256, 20 * KiB // value_alignment)  # so three batches' values fit in transit
+        self.batch_kernels = min(
+            256, 20 * KiB // alignments["uniform"]
+        )  # so three batches' values fit in transit
         self.window_seconds = 0.04 * scale
         """How far the engine issues ahead. It must outlast the 5 ms for which a busy thread keeps the GIL."""

@@ -11,12 +11,15 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NoReturn, SupportsIndex
+from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from taskgraph.errors import UsageError
+from taskgraph.graph.layouts import Layout
 from taskgraph.graph.origin import Origin, place
+from taskgraph.host import arrays
 from taskgraph.units import ANY_ALIGNMENT, format_bytes
 
 NEVER = sys.maxsize
@@ -76,15 +79,17 @@ class Access:
     stop: int
     reads: bool
     writes: bool
+    layout: Layout | None = None
+    """Of a view with gaps. It is ordered as if it used them too, and to write it counts as reading them."""
 
     @property
     def nbytes(self) -> int:
-        return self.stop - self.start
+        return self.stop - self.start if self.layout is None else self.layout.nbytes
 
     @property
-    def manner(self) -> tuple[int, int, bool, bool]:
+    def manner(self) -> tuple[int, int, bool, bool, Layout | None]:
         """All but the storage."""
-        return self.start, self.stop, self.reads, self.writes
+        return self.start, self.stop, self.reads, self.writes, self.layout
 
     @property
     def replaces(self) -> bool:
@@ -96,12 +101,13 @@ _UNUSED: tuple[Access, ...] = ()
 
 
 class Buffer:
-    """An array on the device, or a view of some of its rows. Made by `buffer` or `upload`."""
+    """An array on the device, or a view of one. Made by `buffer` or `upload`."""
 
     __slots__ = (
         "__weakref__",
         "_base",
         "_form",
+        "_layout",
         "_need",
         "_reading",
         "_release",
@@ -120,15 +126,20 @@ class Buffer:
         stop: int,
         base: "Buffer | None" = None,
         release: Callable[[Storage], object] | None = None,
+        layout: Layout | None = None,
     ) -> None:
-        """`release` is called when the handle goes, inside a finalizer and on any thread."""
+        """`release` is called when the handle goes, inside a finalizer and on any thread.
+
+        Only a view with gaps has a `layout`.
+        """
         self._storage = storage
         self._base = base
         self._form = form
+        self._layout = layout
         self._start = start
         self._stop = stop
         self._reading = self._writing = self._updating = _UNUSED
-        ordinary = stop > start and (base is None or not (start % ANY_ALIGNMENT or stop % 4))
+        ordinary = stop > start and (base is None or not (layout or start % ANY_ALIGNMENT or stop % 4))
         self._need: int = (stop + 3 if base is None else base._need) if ordinary else NEVER
         """Bytes to count for a quick check of a node. What may need a closer look counts as huge."""
         self._release = release
@@ -139,7 +150,11 @@ class Buffer:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._storage.dtype
+        return self._form[0]
+
+    @property
+    def ndim(self) -> int:
+        return len(self._form[1])
 
     @property
     def size(self) -> int:
@@ -147,32 +162,58 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        return self._stop - self._start
+        return self.size * self._form[0].itemsize
 
     @property
     def name(self) -> str | None:
         return self._storage.name
 
-    def __getitem__(self, rows: slice | SupportsIndex) -> "Buffer":
-        """A view of the rows `a:b`, or of one row."""
+    @property
+    def base(self) -> "Buffer | None":
+        """The buffer that it is a view of."""
+        return self._base
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether it has no gaps, as a kernel needs."""
+        return self._layout is None
+
+    def __len__(self) -> int:
         if not self.shape:
-            raise UsageError("a 0-d buffer has no rows to take a view of")
-        length, *inner = self.shape
-        try:
-            picked = range(length)[rows if isinstance(rows, slice) else operator.index(rows)]
-        except IndexError:
-            raise UsageError(f"row {rows} is outside a buffer of {length} rows") from None
-        except (TypeError, ValueError):
-            picked = None
-        if isinstance(picked, int):
-            first, count, shape = picked, 1, tuple(inner)
-        elif picked is not None and picked.step == 1:
-            first, count, shape = picked.start, len(picked), (len(picked), *inner)
-        else:
-            raise UsageError(f"a view is a run of whole rows, as in buffer[a:b]; {rows!r} is not")
-        row = math.prod(inner) * self.dtype.itemsize
-        start = self._start + first * row
-        return Buffer(self._storage, (self.dtype, shape), start, start + count * row, self._base or self)
+            raise TypeError("a 0-d buffer has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, key: Any) -> "Buffer":
+        """A view, by NumPy's basic indexing with positive steps."""
+        offset, layout = self._placement().indexed(key)
+        return self._view(layout, self.dtype, offset)
+
+    def reshape(self, *shape: Any) -> "Buffer":
+        """A view of the same elements in another shape. One length may be -1."""
+        lengths = shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape
+        return self._view(self._placement().reshaped(tuple(lengths)), self.dtype)
+
+    def view(self, dtype: DTypeLike) -> "Buffer":
+        """A view of the same bytes as another dtype. The last axis changes its length to suit."""
+        inner, element = arrays.layout((), dtype)
+        if inner or not np.dtype(dtype).isnative:
+            raise UsageError(
+                f"a buffer cannot be viewed as {dtype!r}: use a plain dtype in native byte order"
+            )
+        return self._view(self._placement().resized(element.itemsize), element)
+
+    def _placement(self) -> Layout:
+        return self._layout or Layout.packed(self.shape, self.dtype.itemsize)
+
+    def _view(self, layout: Layout, dtype: np.dtype[Any], offset: int = 0) -> "Buffer":
+        start, reach = self._start + offset, layout.reach
+        gaps = layout if reach > layout.nbytes else None
+        return Buffer(
+            self._storage, (dtype, layout.shape), start, start + reach, self._base or self, None, gaps
+        )
 
     def __iter__(self) -> Iterator["Buffer"]:
         if not self.shape:
@@ -181,7 +222,10 @@ class Buffer:
 
     def _use(self, reads: bool, writes: bool) -> tuple[Access, ...]:
         """The accesses of a node that uses only this. They are kept, since later nodes can share them."""
-        accesses = (Access(self._storage, self._start, self._stop, reads, writes),)
+        layout = self._layout
+        accesses = (
+            Access(self._storage, self._start, self._stop, reads or layout is not None, writes, layout),
+        )
         if not reads:
             self._writing = accesses
         elif writes:
@@ -225,10 +269,6 @@ def access_of(buffer: Buffer, reads: bool = True, writes: bool = False) -> Acces
 def mark_adopted(buffer: Buffer, usage: int) -> Storage:
     buffer._storage.adopted, buffer._need = usage, NEVER
     return buffer._storage
-
-
-def is_view(buffer: Buffer) -> bool:
-    return buffer._base is not None
 
 
 @dataclass(frozen=True, slots=True)

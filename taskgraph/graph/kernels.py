@@ -129,6 +129,8 @@ class Kernel:
                     f"{type(value).__name__}: put the data on the device with upload(), and pass that Buffer"
                 )
         launch = launch_of(self, uniforms) if uniforms else self._usual_launch
+        if need >= NEVER:
+            launch.check_contiguous(accesses)
         if (count := len(accesses)) > 1 and (
             accesses[0].storage is accesses[1].storage
             if count == 2

@@ -1,6 +1,6 @@
 """A kernel as plain data, for the engine and the backends."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from taskgraph.errors import UsageError
@@ -49,6 +49,23 @@ class Launch:
             shader = replace(self.shader, key=f"{self.key} folded", folded=True)
             self._folded = Launch(shader, tuple(binding.name for binding in self.buffers))
         return self._folded
+
+    def unaligned(self, accesses: Sequence[Access], alignments: Mapping[str, int]) -> list[Access]:
+        """The views that a device with these alignments, by address space, cannot bind where they lie."""
+        return [
+            access
+            for binding, access in zip(self.buffers, accesses, strict=True)
+            if access.start % alignments[binding.space]
+            or (access.stop % 4 and access.stop != access.storage.nbytes)
+        ]
+
+    def check_contiguous(self, accesses: Sequence[Access]) -> None:
+        for binding, access in zip(self.buffers, accesses, strict=True):
+            if access.layout is not None:
+                raise UsageError(
+                    f"binding {binding.name!r} of kernel {self.shader.name!r} is a view with gaps, and a "
+                    "kernel needs a contiguous one: copy it to a buffer of its own"
+                )
 
     def check_aliases(self, accesses: Sequence[Access]) -> None:
         """wgpu lets a dispatch write a buffer through one binding only if no other reads it."""

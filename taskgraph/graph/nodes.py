@@ -158,6 +158,10 @@ class Copy(Node):
 
     kind = "copy"
 
+    @property
+    def has_gaps(self) -> bool:
+        return any(access.layout for access in self.accesses)
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class Fill(Node):

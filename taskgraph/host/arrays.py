@@ -197,9 +197,10 @@ def _describe(value: Any) -> str:
 
 
 def _view(source: Any) -> Array:
+    has_only_dlpack = hasattr(source, "__dlpack__") and not hasattr(source, "__array__")
     try:
-        array = np.asanyarray(source)
-    except (TypeError, ValueError, BufferError) as error:
+        array = np.from_dlpack(source) if has_only_dlpack else np.asanyarray(source)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
         if isinstance(source, list | tuple):
             raise _ragged(source) from error
         raise UsageError(

@@ -62,6 +62,10 @@ class Instance:
         if isinstance(value, Buffer):
             if shaped:
                 check_same_form(value, storage.shape, storage.dtype)
+            if not value.contiguous:
+                raise UsageError(
+                    "it is a view with gaps: copy it to a buffer of its own, or copy_in the input"
+                )
             access = access_of(value)
             return access.storage, access.start, access.stop
         if name in signature.need_buffers:
@@ -84,7 +88,7 @@ class Instance:
         storage, first, last = self.targets[access.storage]
         # An input without a shape has no size in the graph, and is used whole.
         stop = first + access.stop if access.storage.nbytes else last
-        return Access(storage, first + access.start, stop, access.reads, access.writes)
+        return Access(storage, first + access.start, stop, access.reads, access.writes, access.layout)
 
     def _bind(self, node: Node, accesses: tuple[Access, ...]) -> Node:
         if type(node) is Compute:

@@ -15,6 +15,7 @@ from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Access, Input, Output, Owner, Storage
 from taskgraph.graph.kernels import Kernel, kernel_of, launch_of
 from taskgraph.graph.launches import Launch
+from taskgraph.graph.layouts import Layout
 from taskgraph.graph.nodes import (
     Compute,
     Copy,
@@ -30,7 +31,7 @@ from taskgraph.graph.nodes import (
 from taskgraph.host.arrays import Array
 from taskgraph.plan.template import Template
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def storages_of(template: Template) -> list[Storage]:
@@ -48,7 +49,10 @@ def encode(template: Template) -> dict[str, Any]:
             node.kind,
             node.given_name,
             node.origin,
-            [(numbers[a.storage], *a.manner) for a in node.accesses],
+            [
+                (numbers[a.storage], a.start, a.stop, a.reads, a.writes, *(a.layout or ()))
+                for a in node.accesses
+            ],
             after,
             _details(node, views, kernels),
         )
@@ -64,7 +68,7 @@ def encode(template: Template) -> dict[str, Any]:
 
 
 def decode(state: dict[str, Any], owner: Owner) -> Template:
-    if state["version"] != FORMAT_VERSION:
+    if state["version"] not in (1, 2):
         raise UsageError(f"this graph is stored in format {state['version']}: upgrade taskgraph to load it")
     storages = [
         Storage(shape, dtype, nbytes, name, origin, owner, home)
@@ -82,7 +86,7 @@ def decode(state: dict[str, Any], owner: Owner) -> Template:
         )
 
     for kind, name, origin, accesses, after, details in state["nodes"]:
-        head = name, origin, tuple(Access(storages[number], *rest) for number, *rest in accesses)
+        head = name, origin, tuple(_access(storages[number], *rest) for number, *rest in accesses)
         node: Node
         if kind == "compute":
             kernel, arguments, (x, y, z), indirect = details
@@ -105,6 +109,11 @@ def decode(state: dict[str, Any], owner: Owner) -> Template:
         template.nodes.append(node)
         template.after.append(after)
     return template
+
+
+def _access(storage: Storage, start: int, stop: int, reads: bool, writes: bool, *layout: Any) -> Access:
+    """Version 1 has no layouts."""
+    return Access(storage, start, stop, reads, writes, Layout(*layout) if layout else None)
 
 
 class _Use(NamedTuple):

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import taskgraph as tg
 from tests.api.support import evaluate, explode, kernel, out, ramp, read
-from tests.kernels import add_one, scale
+from tests.kernels import add_one, double, scale
 from tests.wgsl.random_types import fill_record, random_case
 
 count_threads = kernel("atomicAdd(&out[0], 1u);", out("atomic<u32>"), size="4, 2, 1")
@@ -204,6 +204,6 @@ def test_a_refused_indirect_dispatch_declares_nothing(scheduler):
     counts = scheduler.buffer(3, "u4")
     with pytest.raises(tg.NodeError):
         scheduler.copy_in(counts, explode).result()
-    with pytest.raises(tg.UsageError, match="alignment"):
-        scheduler.compute(add_one(data=scheduler.buffer(4, "f4")[1:]), workgroups=counts)
+    with pytest.raises(tg.UsageError, match="is empty"):
+        scheduler.compute(double(a=scheduler.buffer(0, "f4"), b=scheduler.buffer(4, "f4")), workgroups=counts)
     scheduler.wait_sync()

@@ -52,8 +52,16 @@ MISUSES = {
     "fill of another shape": (lambda g, x: g.fill(x, [1, 2]), "trailing dimensions"),
     "free of a view": (lambda g, x: g.free(x[:2]), "view cannot be freed"),
     "free of an array": (lambda g, x: g.free(ramp(4)), "expected a Buffer"),
-    "stepped view": (lambda g, x: x[::2], "run of whole rows"),
-    "view of columns": (lambda g, x: x[:, 0], "run of whole rows"),
+    "reversed view": (lambda g, x: x[::-1], "positive steps"),
+    "view by a list": (lambda g, x: x[[0, 1]], "positive steps"),
+    "view by a bool": (lambda g, x: x[True], "positive steps"),
+    "view of columns": (lambda g, x: x[:, 0], "too many indices for a 1-d"),
+    "column out of range": (lambda g, x: x.reshape(2, 2)[:, 2], "outside axis 1, of length 2"),
+    "two ellipses": (lambda g, x: x[..., ...], "one ellipsis"),
+    "reshape to another size": (lambda g, x: x.reshape(3, -1), r"\(4,\) cannot take the shape \(3, -1\)"),
+    "view as a larger dtype": (lambda g, x: x[:3].view("f8"), "12 bytes"),
+    "view in another byte order": (lambda g, x: x.view(">f4"), "native byte order"),
+    "view with gaps in a kernel": (lambda g, x: add_one(data=x[::2]), "'data'.*gaps"),
     "row out of range": (lambda g, x: x[4], "outside a buffer of 4 rows"),
     "view of 0-d": (lambda g, x: x[0][:], "0-d"),
     "buffer as array": (lambda g, x: np.asarray(x), "copy_out"),
@@ -202,11 +210,6 @@ def test_a_bad_shader_names_file_and_line_with_a_caret(shared, tmp_path, stateme
 def test_a_texture_is_refused():
     with pytest.raises(tg.ShaderError, match="buffers only"):
         kernel("out[0] = textureDimensions(image).x;", out(), " image: texture_2d<f32>")
-
-
-def test_a_view_that_ends_inside_a_word_cannot_be_bound(shared):
-    with pytest.raises(tg.UsageError, match=r"ends at byte 6.*alignment of 4"):
-        shared.compute(kernel("out[i] = 1u;", out())(out=shared.buffer(16, "u1")[:6]), threads=1)
 
 
 def test_a_buffer_for_an_immediate(shared):

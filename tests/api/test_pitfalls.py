@@ -240,11 +240,11 @@ def test_more_workgroup_memory_than_the_device_has(scheduler):
         evaluate(scheduler, kernel("out[i] = tile[i];", out(), prelude=prelude))
 
 
-def test_elements_three_to_six_are_copied_but_not_bound(gpu):
+def test_elements_three_to_six_are_copied_and_bound(gpu):
     x = gpu.upload(ramp(10))
     assert read(gpu, x[3:6]).tolist() == [3, 4, 5]
-    with pytest.raises(tg.UsageError, match=r"'data'.*starts at byte 12.*alignment of \d+"):
-        bump(gpu, x[3:6])
+    bump(gpu, x[3:6])
+    assert read(gpu, x).tolist() == [0, 1, 2, 4, 5, 6, 6, 7, 8, 9]
 
 
 def test_copies_that_are_never_read_take_bounded_memory(scheduler):

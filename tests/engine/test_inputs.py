@@ -26,7 +26,9 @@ class Bench:
     def __init__(self):
         self.root, self.refusal = Scope(family=object()), None
         self.history, self.requests, self._running = [], [], []
-        self.engine = Engine(self.root, [Tuning(tg.Profile(), None, 0, 256)], True, Answering(self._answer))
+        self.engine = Engine(
+            self.root, [Tuning(tg.Profile(), None, 0, {"uniform": 256})], True, Answering(self._answer)
+        )
 
     def tell(self, *inputs):
         """Each is a method's name and its arguments. Afterwards, `requests` are those that these led to."""

@@ -6,6 +6,7 @@ own by a dynamic offset. When there is no room for more, what has been recorded 
 """
 
 import functools
+import math
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,9 @@ from pathlib import Path
 from taskgraph.backends.limits import PARAMETER_BYTES
 from taskgraph.backends.webgpu.bindings import Bindings
 from taskgraph.backends.webgpu.lists import CLEAR, COPY, DISPATCH, END_PASS, SUBMIT, Lists
-from taskgraph.engine.batches import BESIDE, KERNEL, NEW_PASS, PAINT, Block, Operation, Span
+from taskgraph.engine.batches import BESIDE, KERNEL, NEW_PASS, PAINT, RUNS, Block, Operation, Span
+from taskgraph.engine.runs import Runs
+from taskgraph.graph.grids import MOST_ALONG_AN_AXIS
 from taskgraph.graph.kernels import Kernel, launch_of
 from taskgraph.graph.launches import Launch
 from taskgraph.units import ANY_ALIGNMENT, KiB, MiB
@@ -55,6 +58,11 @@ class Encoder:
                 _, self._tag, target, start, nbytes, pattern = operation
                 self._paint(target, start, nbytes, pattern)
                 continue
+            if code == RUNS:
+                _, self._tag, source, target, runs = operation
+                for piece in runs.cut(_can_be_bound):
+                    self._copy_runs(source, target, piece)
+                continue
             _, tag, source, source_start, target, start, nbytes = operation
             if code == BESIDE:
                 self._tag = tag
@@ -81,10 +89,10 @@ class Encoder:
         self._submitted = end
 
     def _dispatch(self, helper: str, spans: tuple[Span, ...], workgroups: int, values: bytes = b"") -> None:
-        launch = _helper(helper)
+        launch, rows = _helper(helper), -(-workgroups // MOST_ALONG_AN_AXIS)
         binding, pad = self._bindings.known.get((launch, spans)) or self._bindings.make(launch, spans)
         at = self._add_values(pad(values)) if values else 0
-        self._lists.commands += DISPATCH, self._tag, binding, workgroups, 1, 1, at
+        self._lists.commands += DISPATCH, self._tag, binding, -(-workgroups // rows), rows, 1, at
 
     def _stream(self, source: Block, source_start: int, target: Block, start: int, nbytes: int) -> None:
         lines = 0 if (source_start | start) % ANY_ALIGNMENT else nbytes & ~15
@@ -127,6 +135,17 @@ class Encoder:
             commands, handles = self._lists.commands, self._handles
             commands += COPY, self._tag, handles[source], source_start, handles[target], start, nbytes
 
+    def _copy_runs(self, source: Block, target: Block, runs: Runs) -> None:
+        read, source_start = _around(source, runs.source, runs.source_reach)
+        written, start = _around(target, runs.target, runs.target_reach)
+        step = math.gcd(4, *(axis.target_stride for axis in runs.axes))
+        furthest_into_a_word = start % step + 4 - step
+        words = (furthest_into_a_word + runs.width + 3) // 4
+        threads = runs.nbytes // runs.width * words
+        arguments = struct.pack("6I8x", source_start, start, runs.width, words, threads, len(runs.axes))
+        arguments += b"".join(struct.pack("3I4x", *axis) for axis in reversed(runs.axes))
+        self._dispatch("copy_runs", (read, written), -(-4 * threads // _BYTES_A_WORKGROUP), arguments)
+
     def _paint(self, target: Block, start: int, nbytes: int, pattern: bytes) -> None:
         lists = self._lists
         if pattern == b"\0" and not (start | nbytes) % 4:
@@ -153,6 +172,10 @@ class Encoder:
         span, first = _around(target, start, count)
         arguments = struct.pack("5I", first, count, at, period, phase % period)
         self._dispatch("splice", (source, span), -(-(count + 3) // _BYTES_A_WORKGROUP), arguments)
+
+
+def _can_be_bound(runs: Runs) -> bool:
+    return max(runs.source_reach, runs.target_reach) <= _HELPER_SPAN
 
 
 def _around(block: Block, start: int, nbytes: int) -> tuple[Span, int]:

@@ -48,6 +48,60 @@ fn splice(@builtin(global_invocation_id) id: vec3u) {
     target_words[word] = value;
 }
 
+// copy_runs: copies equal runs of bytes between two strided layouts. A thread writes one word of one run.
+
+struct Runs {
+    source: u32,
+    start: u32,
+    width: u32,
+    words: u32,  // the most that a run touches in the target
+    threads: u32,
+    rank: u32,
+    // A length, and strides in the source and the target. The last axis comes first. No more fit in 32 MiB.
+    axes: array<vec3u, 25>,
+}
+
+@group(0) @binding(1) var<storage, read_write> shared_words: array<atomic<u32>>;
+@group(0) @binding(2) var<uniform> runs: Runs;
+
+@compute @workgroup_size(256)
+fn copy_runs(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) groups: vec3u) {
+    let thread = id.y * groups.x * 256u + id.x;
+    if thread >= runs.threads {
+        return;
+    }
+    var run = thread / runs.words;
+    let nth_word = thread - run * runs.words;
+    var offsets = vec2u(runs.source, runs.start);
+    for (var axis = 0u; axis < runs.rank; axis++) {
+        let outer = run / runs.axes[axis].x;
+        offsets += (run - outer * runs.axes[axis].x) * runs.axes[axis].yz;
+        run = outer;
+    }
+    let word = offsets.y / 4u + nth_word;
+    let first = max(word * 4u, offsets.y);
+    let end = min(word * 4u + 4u, offsets.y + runs.width);
+    if first >= end {
+        return;
+    }
+    let at = offsets.x + first - offsets.y;
+    let bits = (end - first) * 8u;
+    let skew = at % 4u * 8u;
+    var value = source_words[at / 4u] >> skew;
+    if skew + bits > 32u {
+        value |= source_words[at / 4u + 1u] << (32u - skew);
+    }
+    if bits == 32u {
+        atomicStore(&shared_words[word], value);
+    } else {
+        // Another run may have the rest of this word.
+        let shift = first % 4u * 8u;
+        let mask = ((1u << bits) - 1u) << shift;
+        atomicAnd(&shared_words[word], ~mask);
+        atomicOr(&shared_words[word], (value << shift) & mask);
+    }
+}
+
 // zero: clears a buffer without leaving the pass.
 
 @compute @workgroup_size(256)
