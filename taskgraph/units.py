@@ -22,24 +22,24 @@ _FACTORS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _FACTORS |= {"kib": KiB, "mib": MiB, "gib": GiB, "tib": 1 << 40}
 
 
-def parse_limit(limit: float | str | None) -> int | None:
-    """A memory limit in bytes, from a number or a text such as "256MiB"."""
-    if limit is None:
-        return None
+def parse_size(size: float | str, argument: str) -> int:
+    """Bytes, from a number or a text such as "256MiB"."""
     written = (
-        re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", limit.lower()) if isinstance(limit, str) else None
+        re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", size.lower()) if isinstance(size, str) else None
     )
     if written and written[2] in _FACTORS:
-        nbytes = int(float(written[1]) * _FACTORS[written[2]])
-    elif isinstance(limit, float) and limit.is_integer():
-        nbytes = int(limit)
-    elif isinstance(limit, SupportsIndex):
-        nbytes = operator.index(limit)
-    else:
-        raise UsageError(
-            f"memory_limit={limit!r} is not a size: give whole bytes, or a text such as '256MiB'"
-        )
-    if nbytes < SMALLEST_LIMIT:
+        return int(float(written[1]) * _FACTORS[written[2]])
+    if isinstance(size, float) and size.is_integer():
+        return int(size)
+    if isinstance(size, SupportsIndex):
+        return operator.index(size)
+    raise UsageError(f"{argument}={size!r} is not a size: give whole bytes, or a text such as '256MiB'")
+
+
+def parse_limit(limit: float | str | None) -> int | None:
+    if limit is None:
+        return None
+    if (nbytes := parse_size(limit, "memory_limit")) < SMALLEST_LIMIT:
         raise UsageError(f"memory_limit={limit!r} is below the smallest limit, 1 MiB")
     return nbytes
 

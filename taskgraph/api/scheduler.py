@@ -1,6 +1,7 @@
 """The scheduler: the outermost scope, with its devices."""
 
 import math
+import os
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import DTypeLike
 from taskgraph.api.scope import Scope
 from taskgraph.backends.adapter import Adapter
 from taskgraph.driver.driver import Driver
+from taskgraph.driver.host_memory import HostMemory, machine_memory
 from taskgraph.driver.tracing import Tracing
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Access, Buffer, Storage, access_of, mark_adopted
@@ -19,7 +21,7 @@ from taskgraph.graph.nodes import Free, Loan
 from taskgraph.graph.verbs import Counts
 from taskgraph.host.arrays import layout
 from taskgraph.trace.stats import Memory, Stats
-from taskgraph.units import parse_limit
+from taskgraph.units import parse_limit, parse_size
 
 
 def devices() -> list[Adapter]:
@@ -36,6 +38,7 @@ class Scheduler(Scope):
     a list of those; by default the best adapter. `memory_limit` is in bytes or as in "256MiB", for
     each device, and covers staging and the pool too. With `spill=False`, a program that does not
     fit gets `MemoryLimitError`. `waves` overlaps transfers with kernels; by default on discrete cards.
+    Spilled bytes past `host_limit`, by default a quarter of the machine's memory, go to files in `spill_dir`.
     """
 
     _runner: Driver
@@ -47,15 +50,17 @@ class Scheduler(Scope):
         memory_limit: int | str | None = None,
         spill: bool = True,
         waves: bool | None = None,
+        host_limit: int | str | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         from taskgraph.backends.webgpu.device import WebGpuDevice
 
-        limit = parse_limit(memory_limit)
+        limit, host = parse_limit(memory_limit), _host_memory(host_limit, spill_dir)
         choices = list(device) if isinstance(device, list | tuple) else [device]
         if not choices:
             raise UsageError("the list of devices is empty")
         self._backends = [WebGpuDevice(index, choice, waves) for index, choice in enumerate(choices)]
-        driver = Driver(self._backends, limit, spill, self)
+        driver = Driver(self._backends, limit, spill, host, self)
         super().__init__(driver, driver.root)
         self._adopted: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
 
@@ -161,3 +166,12 @@ class Scheduler(Scope):
     def __repr__(self) -> str:
         state = "closed, " if self._runner.unusable else ""
         return f"<Scheduler, {state}on {', '.join(map(str, self.devices))}>"
+
+
+def _host_memory(limit: int | str | None, folder: str | os.PathLike[str] | None) -> HostMemory:
+    nbytes = machine_memory() // 4 if limit is None else parse_size(limit, "host_limit")
+    if nbytes < 0:
+        raise UsageError(f"host_limit={limit!r} is negative: give 0 to spill only to disk")
+    if folder is not None and not (isinstance(folder, str | os.PathLike) and os.path.isdir(folder)):
+        raise UsageError(f"spill_dir={folder!r} is not a folder that exists")
+    return HostMemory(nbytes, None if folder is None else os.path.abspath(folder))

@@ -19,6 +19,7 @@ from functools import partial
 from typing import Any
 
 from taskgraph.backends.mailbox import Doorbell, new_doorbell, new_mailbox
+from taskgraph.driver.host_memory import HostMemory
 from taskgraph.driver.loops import running_loop
 from taskgraph.driver.payloads import Function, pending
 from taskgraph.driver.runner import Runner, StandsFor
@@ -49,7 +50,9 @@ _REMINDER_STEPS = 10
 
 
 class Driver(Runner):
-    def __init__(self, backends: Sequence[Any], limit: int | None, spill: bool, user: object) -> None:
+    def __init__(
+        self, backends: Sequence[Any], limit: int | None, spill: bool, host: HostMemory, user: object
+    ) -> None:
         """It closes once `user` is dropped."""
         profiles = [dataclasses.replace(_PROFILES[b.adapter.kind], waves=b.waves) for b in backends]
         self.spin = 0.0 if cores() < 4 + len(backends) or any(each.software for each in profiles) else _SPIN
@@ -62,7 +65,7 @@ class Driver(Runner):
             self._compilers.start()
             for backend in backends:
                 backend.start(mailbox, copy_threads(), self.spin)
-            super().__init__(list(zip(backends, profiles, strict=True)), limit, spill)
+            super().__init__(list(zip(backends, profiles, strict=True)), limit, spill, host)
             weakref.finalize(user, self.begin_close).atexit = False
             _running.add(self)
             self._thread.start()
@@ -210,7 +213,7 @@ class Driver(Runner):
                 if not failure.seen:
                     failure.seen = True
                     logger.error("a failure was never awaited", exc_info=failure.error(node))
-        self.tables.host.trim()
+        self.tables.host.close()
         self.tables.payloads.clear()
         self.stopped = True
         self._wake_everyone()

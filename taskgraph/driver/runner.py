@@ -10,6 +10,7 @@ from typing import Any, TypeVarTuple
 from taskgraph.backends.mailbox import Mailbox
 from taskgraph.backends.protocol import Backend, Report
 from taskgraph.driver.checks import Checks
+from taskgraph.driver.host_memory import HostMemory
 from taskgraph.driver.intake import Intake
 from taskgraph.driver.payloads import Function
 from taskgraph.driver.steps import current_step, log_late
@@ -38,7 +39,9 @@ class Runner(HostWork):
     spin = 0.0
     """The seconds for which a thread that waits stays awake."""
 
-    def __init__(self, devices: Sequence[tuple[Backend, Profile]], limit: int | None, spill: bool) -> None:
+    def __init__(
+        self, devices: Sequence[tuple[Backend, Profile]], limit: int | None, spill: bool, host: HostMemory
+    ) -> None:
         self.backends = backends = [backend for backend, _ in devices]
         self.memory_limit, self.spill = limit, spill
         self.adapters = [backend.adapter for backend in backends]
@@ -46,7 +49,7 @@ class Runner(HostWork):
         """Safe from any thread, and from finalizers."""
         self.root = Scope(family=object())
         self.scopes = {self.root: None}
-        self.tables = Tables(backends, self)
+        self.tables = Tables(backends, self, host)
         tunings = [Tuning(profile, limit, b.overhead, b.limits.alignments) for b, profile in devices]
         self.engine = Engine(self.root, tunings, spill, self.tables)
         self.checks = Checks(backends, limit, lambda *refusal: self.do(self.engine.refused, *refusal))
@@ -142,7 +145,7 @@ class Runner(HostWork):
 
     def stats(self) -> Stats:
         with self.lock:
-            each = list(map(_stats_of, self.engine.devices, self.backends))
+            each = list(map(self._stats_of, self.engine.devices))
             return total(each, max(device.ledger.peak_of_all for device in self.engine.devices))
 
     def memory(self) -> Memory:
@@ -162,22 +165,25 @@ class Runner(HostWork):
             self.engine.lost(batch.device, error)
         if self.tables.recording is not None and batch.traced:
             self.tables.recording.completed(report, self.engine.devices[batch.device].ledger.held)
+        if self.tables.host.disk_bytes:
+            self.tables.host.page_out(region for _, _, _, region, _, _ in batch.fills + batch.drains)
         self.engine.completed(batch.device, batch.express, report.ended - report.started, report.lost)
 
-
-def _stats_of(device: Device, backend: Backend) -> Stats:
-    return Stats(
-        kernels_executed=device.kernels_executed,
-        cache_hits=max(device.kernels_executed - device.cache_misses, 0),
-        cache_misses=device.cache_misses,
-        total_execution_time=device.total_execution_time,
-        total_data_transferred=device.total_data_transferred,
-        memory_allocations=device.memory_allocations,
-        buffer_reuse_count=device.buffer_reuse_count,
-        submissions=device.submissions,
-        device_bytes=device.ledger.held,
-        peak_device_bytes=device.ledger.peak,
-        spilled_bytes=device.spilled_bytes,
-        device=str(backend.adapter),
-        executor=backend.executor,
-    )
+    def _stats_of(self, device: Device) -> Stats:
+        backend = self.backends[device.index]
+        return Stats(
+            kernels_executed=device.kernels_executed,
+            cache_hits=max(device.kernels_executed - device.cache_misses, 0),
+            cache_misses=device.cache_misses,
+            total_execution_time=device.total_execution_time,
+            total_data_transferred=device.total_data_transferred,
+            memory_allocations=device.memory_allocations,
+            buffer_reuse_count=device.buffer_reuse_count,
+            submissions=device.submissions,
+            device_bytes=device.ledger.held,
+            peak_device_bytes=device.ledger.peak,
+            spilled_bytes=device.spilled_bytes,
+            device=str(backend.adapter),
+            executor=backend.executor,
+            disk_bytes=self.tables.host.disk_bytes[device.index],
+        )

@@ -7,6 +7,7 @@ import numpy as np
 
 from taskgraph.backends.mailbox import new_mailbox
 from taskgraph.backends.simulated import SimulatedDevice
+from taskgraph.driver.host_memory import HostMemory
 from taskgraph.driver.payloads import Function
 from taskgraph.driver.runner import Runner, StandsFor
 from taskgraph.driver.waiters import Waiter
@@ -21,7 +22,7 @@ class Simulation(Runner):
         """The devices share one agenda."""
         self.devices, self.agenda = devices, devices[0].agenda
         self.mailbox, self.now = new_mailbox(), lambda: self.agenda.time
-        super().__init__([(device, device.profile) for device in devices], limit, spill)
+        super().__init__([(device, device.profile) for device in devices], limit, spill, HostMemory())
 
     def block(self, node: Node, timeout: float | None, stands_for: StandsFor | None = None) -> bool:
         self.mailbox.put(partial(self.tables.waiters.add, Waiter(node, int)))

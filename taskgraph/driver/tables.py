@@ -30,14 +30,13 @@ class HostWork(Protocol):
 
 
 class Tables:
-    def __init__(self, backends: Sequence[Backend], work: HostWork) -> None:
+    def __init__(self, backends: Sequence[Backend], work: HostWork, host: HostMemory) -> None:
         self._backends, self._work = backends, work
         self.compile, self.interrupt = work.compile, work.interrupt
         self.payloads: dict[Node, Any] = {}
         """The thread that declares a node adds its own, and the engine says when it is released."""
         self.adopted: weakref.WeakKeyDictionary[Storage, Any] = weakref.WeakKeyDictionary()
-        self.host = HostMemory()
-        self.host_memory = self.host.take
+        self.host, self.host_memory, self.spill_memory = host, host.take, host.take_for_spill
         self.waiters = Waiters()
         self.recording: Recording | None = None
         self.jobs: list[Callable[[], object]] = []

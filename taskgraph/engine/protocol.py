@@ -28,6 +28,9 @@ class Outside(Protocol):
     def host_memory(self, nbytes: int) -> Region | None:
         """Bytes that last as long as the region does, if the host has room."""
 
+    def spill_memory(self, nbytes: int, device: int) -> Region | Exception:
+        """The same for a buffer's backup, which may lie on disk; or why there is no room."""
+
     def submit(self, batch: Batch) -> None:
         """Answer with `completed`."""
 

@@ -34,6 +34,8 @@ class Stats:
     """The same for each device by itself."""
     executor: str = "python"
     """What feeds the devices: "native" or "python"."""
+    disk_bytes: int = 0
+    """The part of all that was moved off a device which went to disk."""
 
     def _repr_html_(self) -> str:
         columns = (self, *self.devices) if len(self.devices) > 1 else (self,)

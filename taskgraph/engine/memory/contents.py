@@ -78,10 +78,10 @@ class Contents:
             block = device.resident[storage] = Block(device.index, "buffer", storage.padded)
             self.outside.adopt(block, storage)
 
-    def save(self, storage: Storage, device: Device, what: Note, cause: int) -> Backup | None:
-        """Download it to the host. Returns None if the host has no room."""
-        if (region := self.outside.host_memory(storage.padded)) is None:
-            return None
+    def save(self, storage: Storage, device: Device, what: Note, cause: int) -> Backup | Exception:
+        """Download it to the host, or return why that has no room."""
+        if isinstance(region := self.outside.spill_memory(storage.padded, device.index), Exception):
+            return region
         tag = self._tag(what, storage, device, cause)
         device.line.download(tag, region, device.resident[storage], 0, storage.padded)
         backup = self.backups[storage] = Backup(region, device.line.batch, device.index)

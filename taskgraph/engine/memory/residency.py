@@ -115,8 +115,9 @@ class Residency:
             holder = min(holders, key=lambda holder: holder.lost is not None)
             if holder.lost is not None:
                 return holder.failure(node)
-            if (backup := contents.save(storage, holder, "move", node.id)) is None:
-                return host_is_full(node, storage.nbytes)
+            if isinstance(saved := contents.save(storage, holder, "move", node.id), Exception):
+                return host_is_full(node, storage.nbytes, saved)
+            backup = saved
         if backup is not None and backup.batch is not None and not backup.batch.finished:
             return park(node.segment, backup.batch, self._devices[backup.device])
         return None
@@ -133,19 +134,22 @@ class Residency:
         staying = {access.storage for access in accesses} | contents.lent | contents.pinned
         staying.update(each for each in device.resident if each.adopted and each.home == device.index)
         distances = {each: self._distance(each, device) for each in device.resident if each not in staying}
+        refused: tuple[int, Exception] | None = None
         for storage in sorted(distances, key=distances.__getitem__, reverse=True):
             if ledger.live + need <= goal:
                 break
             if not distances[storage][0] and len(contents.holders(storage)) == 1:
+                if refused and storage not in contents.backups:
+                    continue  # one that has a backup can still go
                 backup = contents.backups.get(storage) or contents.save(storage, device, "spill", node.id)
-                if backup is None:
-                    fits = ledger.live + need <= ledger.capacity
-                    return None if fits else host_is_full(node, storage.nbytes)
+                if isinstance(backup, Exception):
+                    refused = storage.nbytes, backup
+                    continue
                 device.spilled_bytes += 0 if backup.spilled else storage.nbytes
                 backup.spilled = True
             contents.remove(storage, device)
             ledger.note_spill(storage.padded)
-        return None
+        return host_is_full(node, *refused) if refused and ledger.live + need > ledger.capacity else None
 
     def _distance(self, storage: Storage, device: Device) -> tuple[bool, int, int]:
         """Sorts last what is needed latest. First of all comes whether its content no longer matters."""
@@ -208,6 +212,9 @@ def park(segment: Segment, batch: Draft, device: Device) -> Delay:
     return Delay.PARKED
 
 
-def host_is_full(node: Node, nbytes: int) -> Failure:
-    reason = f"needs {format_bytes(nbytes)} moved off the device, and the host has run out of memory"
-    return Failure(MemoryLimitError, reason, node)
+def host_is_full(node: Node, nbytes: int, cause: Exception | None = None) -> Failure:
+    on_disk = f"the disk takes no more ({cause}). Raise host_limit, or give another spill_dir"
+    why = on_disk if isinstance(cause, OSError) else "the host has run out of memory"
+    return Failure(
+        MemoryLimitError, f"needs {format_bytes(nbytes)} moved off the device, and {why}", node, cause
+    )
