@@ -11,7 +11,7 @@ import numpy as np
 import taskgraph as tg
 from benchmarks.harness import SOFTWARE, MiB, has, race, ratio, show
 from benchmarks.sample_image import Bands, write_noise
-from examples.filter_image import Picture, read, sharpen, writing
+from examples.filter_image import Picture, reading, sharpen, write
 from taskgraph.driver.workers import copy_threads
 
 SIDE, LIMIT = (2048, "8MiB") if SOFTWARE else (16384, "256MiB")
@@ -57,9 +57,8 @@ def _race(jobs: dict[str, Job], path: Path, output: Path) -> dict[str, float]:
     bands = Bands(path, SIGMA, AMOUNT)
 
     def timed(job: Job) -> None:
-        source = read(path)
-        with writing(output, source) as target:
-            job(source, target)
+        with reading(path) as stack:
+            write(output, stack, job)
 
     def check(name: str) -> None:
         (bands.check_copied if name in (COPY, COPY_APART) else bands.check_sharpened)(output, name)

@@ -4,13 +4,16 @@
     python examples/filter_image.py     # a photograph from scikit-image, checked against SciPy
 
 The filter is an unsharp mask, x + amount * (x - gaussian(x)), in float32, with the edges repeated.
-Files are .npy, PNG, JPEG or TIFF. A .npy file holds (rows, columns) or (rows, columns, channels),
-and is never in memory whole. The result keeps the input's type of pixel, its alpha channel and
-its colour profile (except in a PNG of several 16-bit channels), but no other metadata. Palettes
-become RGB, CMYK becomes 8-bit RGB, and EXIF rotation is applied.
+NaN, infinity and a GeoTIFF's nodata value stay where they are, and do not affect their neighbours.
+
+Files are .npy, PNG, JPEG, WebP or TIFF. A .npy file holds (rows, columns) or (rows, columns, channels),
+and is never in memory whole. Stacks and animations are filtered page by page. The result keeps the
+input's type of pixel, its alpha channel, and its colour profile and resolution (except in a PNG of
+several 16-bit channels). From TIFF to TIFF it also keeps georeferencing, and OME and ImageJ metadata.
+Otherwise palettes become RGB, CMYK becomes 8-bit RGB, and EXIF rotation is applied.
 
 Pixels travel to the device and back as they are stored, and the kernels in filter_image.wgsl convert
-them. Only types wider than 32 bits are converted on the host. image_files.py reads and writes files.
+them. Only types wider than 32 bits are converted on the host. image_files/ reads and writes files.
 """
 
 import argparse
@@ -18,8 +21,8 @@ import itertools
 import math
 import sys
 import time
-from contextlib import nullcontext
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,10 +36,20 @@ try:
     from tqdm import tqdm
 
     if __package__:
-        from .image_files import Array, ImageError, Picture, convert, in_memory_like, read, writing
+        from .image_files import (
+            Array,
+            ImageError,
+            Narrowed,
+            Picture,
+            Widened,
+            convert,
+            filled,
+            reading,
+            write,
+        )
     else:
         sys.path.append(str(Path(__file__).parent))  # runpy and `python -P` leave it out
-        from image_files import Array, ImageError, Picture, convert, in_memory_like, read, writing
+        from image_files import Array, ImageError, Narrowed, Picture, Widened, convert, filled, reading, write
 except ImportError as missing:
     sys.exit(f'error: {missing}. In the checkout, run: pip install ".[images]"')
 
@@ -83,7 +96,7 @@ def _as_stored(source: Picture, target: Picture) -> tuple[Picture, Picture]:
     axes = (1, 0, 2) if down < across else (0, 1, 2)
 
     def turned(picture: Picture) -> Picture:
-        return Picture(lambda: picture.channels()[flips].transpose(axes), picture.alpha)
+        return replace(picture, pixels=lambda: picture.channels()[flips].transpose(axes))
 
     return turned(source), turned(target)
 
@@ -96,12 +109,12 @@ def _distances(image: Array) -> list[float]:
 def _most_samples(gpu: tg.Scheduler, dtype: np.dtype[Any]) -> int:
     """How many values a tile may hold, with its halo."""
     binding = min(adapter.limits["max-storage-buffer-binding-size"] for adapter in gpu.devices)
-    most = min(binding // 4, MOST_WORKGROUPS * _kernels(dtype)[1].workgroup_size[0])
+    most = min(binding // 8, MOST_WORKGROUPS * _kernels(dtype)[1].workgroup_size[0])
     if gpu.memory_limit is None:
         return most
     # Staging takes up to half of the limit, and two tiles share the rest, so that their work overlaps.
     # A tile has a buffer each way, and one of floats between its kernels.
-    return min(most, gpu.memory_limit // 4 // (2 * dtype.itemsize + 4))
+    return min(most, gpu.memory_limit // 4 // (2 * dtype.itemsize + 8))
 
 
 def _cut(image: Array, radius: int, samples: int) -> tuple[list[Span], list[Span], list[Span]]:
@@ -134,7 +147,9 @@ def _spans(length: int, longest: int, radius: int) -> list[Span]:
 # The filter
 
 
-def sharpen(gpu: tg.Scheduler, source: Picture, target: Picture, sigma: float, amount: float) -> None:
+def sharpen(
+    gpu: tg.Scheduler, source: Picture, target: Picture, sigma: float, amount: float, progress: bool = True
+) -> None:
     radius = int(4 * sigma + 0.5)
     bell = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
     weights = gpu.upload((bell / bell.sum()).astype(np.float32), name="weights")
@@ -144,7 +159,11 @@ def sharpen(gpu: tg.Scheduler, source: Picture, target: Picture, sigma: float, a
     stored = image.dtype.newbyteorder("=")
     on_host = stored.itemsize > 4 or stored != target.pixels().dtype.newbyteorder("=")
     dtype = np.dtype(np.float32) if on_host else stored
-    blur_columns, sharpen_rows = _kernels(dtype)
+    nodata = None if on_host else source.nodata
+    blur_columns, sharpen_rows = _kernels(dtype, None if nodata is None else int(_bits(np.array(nodata))))
+    sums = 2 if dtype.kind == "f" or nodata is not None else 1
+    narrowed = Narrowed(source)
+    widened = Widened(narrowed, target)
     can_overflow = dtype == np.float16
 
     def declare(scope: tg.Scope, tile: Tile) -> tg.Event:
@@ -161,19 +180,16 @@ def sharpen(gpu: tg.Scheduler, source: Picture, target: Picture, sigma: float, a
             "amount": amount,
         }
         pixels = scope.buffer((height, width, depth), f"u{dtype.itemsize}")
-        blurred = scope.buffer((inner_height, width, depth), np.float32)
+        blurred = scope.buffer((inner_height, width, depth, sums), np.float32)
         sharp = scope.buffer((inner_height, inner_width, depth), pixels.dtype)
         overflowed = scope.buffer(1, np.uint32)  # one for all tiles would make each wait for the last
         shared = {"tile": layout, "weights": weights, "pixels": pixels, "blurred": blurred}
 
         def convert_in(staged: Array) -> None:
-            convert(source.pixels()[tile.outer][..., :colours], staged.view(dtype)[..., :colours])
+            staged.view(dtype)[...] = narrowed[tile.outer]
 
         def convert_out(staged: Array) -> None:
-            into = target.pixels()[tile.inner]
-            convert(staged.view(dtype)[..., :colours], into[..., :colours])
-            if colours < depth:  # alpha would lose bits as float32
-                np.copyto(into[..., -1], source.pixels()[tile.inner][..., -1])
+            widened[tile.inner] = staged.view(dtype)
 
         scope.copy_in(pixels, convert_in if on_host else _bits(source.pixels()[tile.outer]))
         words = math.ceil(width * depth * dtype.itemsize / 4)
@@ -188,7 +204,7 @@ def sharpen(gpu: tg.Scheduler, source: Picture, target: Picture, sigma: float, a
     axes = _cut(image, radius, _most_samples(gpu, dtype))
     pause = 0.1 if sys.stderr.isatty() else 2  # a log keeps every drawing of the bar
     with (
-        tqdm(total=math.prod(map(len, axes)), unit="tile", mininterval=pause) as bar,
+        tqdm(total=math.prod(map(len, axes)), unit="tile", mininterval=pause, disable=not progress) as bar,
         gpu.map(declare, itertools.starmap(Tile, itertools.product(*axes))) as results,
     ):
         for result in results:
@@ -198,12 +214,15 @@ def sharpen(gpu: tg.Scheduler, source: Picture, target: Picture, sigma: float, a
 
 
 @cache
-def _kernels(dtype: np.dtype[Any]) -> tuple[tg.Kernel, tg.Kernel]:
+def _kernels(dtype: np.dtype[Any], nodata_bits: int | None = None) -> tuple[tg.Kernel, tg.Kernel]:
     constants = {"BITS": 8 * dtype.itemsize, "SIGNED": dtype.kind == "i", "FLOAT": dtype.kind == "f"}
-    return (
-        tg.Kernel(SHADER, entry_point="blur_columns", constants=constants),
-        tg.Kernel(SHADER, entry_point="sharpen_rows", constants=constants),
-    )
+    constants |= {
+        "BOOLEAN": dtype.kind == "b",
+        "HAS_NODATA": nodata_bits is not None,
+        "NODATA": nodata_bits or 0,
+    }
+    kernel = partial(tg.Kernel, SHADER, constants=constants, defines={"REPORT_OVERFLOW": dtype == np.float16})
+    return kernel(entry_point="blur_columns"), kernel(entry_point="sharpen_rows")
 
 
 def _bits(values: Array) -> Array:
@@ -214,17 +233,18 @@ def _bits(values: Array) -> Array:
 def compare_with_scipy(source: Picture, target: Picture, sigma: float, amount: float) -> float:
     """The largest difference. Raises if rounding cannot explain it."""
     before, after, worst = source.channels(), target.channels(), 0.0
+    blur = partial(scipy.ndimage.gaussian_filter, sigma=sigma, mode="nearest", output=float)
     for channel in range(before.shape[2]):
-        plane = before[..., channel].astype(float)
-        expected = np.empty(plane.shape, after.dtype)
-        strength = 0 if source.alpha and channel == before.shape[2] - 1 else amount
-        with np.errstate(invalid="ignore"):
-            detail = plane - scipy.ndimage.gaussian_filter(plane, sigma, mode="nearest")
-            convert(plane + strength * detail if strength else plane, expected)
-        finite = np.isfinite(expected)
-        difference = np.abs(after[..., channel][finite].astype(float) - expected[finite]).max(initial=0)
+        stored, result = before[..., channel], after[..., channel]
+        kept = source.holes(stored) | (source.alpha and channel == before.shape[2] - 1)
+        if not np.array_equal(result[kept], stored[kept], equal_nan=True):
+            raise ImageError(f"the result differs from SciPy's in the holes or alpha of channel {channel}")
+        plane = np.where(kept, 0, stored.astype(float))
+        mean = blur(plane)[~kept] / (blur(~kept)[~kept] if kept.any() else 1)
+        convert(plane[~kept] + amount * (plane[~kept] - mean), expected := np.empty(mean.shape, after.dtype))
+        difference = np.abs(result[~kept].astype(float) - expected).max(initial=0)
         precision = max(1e-5, float(np.finfo(after.dtype).eps)) if after.dtype.kind == "f" else 1e-5
-        allowed = precision * (1 + 2 * abs(amount)) * np.abs(plane[np.isfinite(plane)]).max(initial=0)
+        allowed = precision * (1 + 2 * abs(amount)) * np.abs(plane).max()
         if not difference <= allowed + (after.dtype.kind != "f"):
             raise ImageError(f"the result differs from SciPy's by {difference:g} in channel {channel}")
         worst = max(worst, difference)
@@ -234,34 +254,54 @@ def compare_with_scipy(source: Picture, target: Picture, sigma: float, amount: f
 # The command
 
 
+class Filtered(NamedTuple):
+    """What the report needs of a page."""
+
+    form: str
+    nbytes: int
+    seconds: float
+    difference: float
+
+
 def run(options: argparse.Namespace) -> None:
     sample = options.input is None
     path = Path(str(resources.files("skimage") / "data" / "retina.jpg")) if sample else options.input
     limit = ("4MiB" if sample else "256MiB") if options.memory_limit is None else options.memory_limit
-    source = read(path)
-    if not sample and options.output.exists() and options.output.samefile(path):
-        raise ImageError(f"{options.output} is the input: give the output another name")
+    checked = sample or options.check
+    pages: list[Filtered] = []
 
-    with (
-        tg.Scheduler(options.device, memory_limit=limit) as gpu,
-        nullcontext(in_memory_like(source)) if sample else writing(options.output, source) as target,
-    ):
+    def fill(source: Picture, target: Picture) -> None:
         start = time.perf_counter()
-        sharpen(gpu, source, target, options.sigma, options.amount)
+        sharpen(gpu, source, target, options.sigma, options.amount, progress=stack.size == 1)
         seconds = time.perf_counter() - start
-        checked = sample or options.check
-        difference = compare_with_scipy(source, target, options.sigma, options.amount) if checked else None
+        difference = compare_with_scipy(source, target, options.sigma, options.amount) if checked else 0
+        height, width, depth = (image := source.channels()).shape
+        pages.append(
+            Filtered(f"{width} x {height} x {depth} {image.dtype.name}", image.nbytes, seconds, difference)
+        )
+        bar.update()
 
-    image = source.channels()
-    height, width, depth = image.shape
-    print(
-        f"image    {path.name}: {width} x {height} x {depth} {image.dtype.name}, {image.nbytes / MiB:.1f} MiB"
-    )
+    with reading(path, options.output) as stack:
+        if not sample and options.output.exists() and options.output.samefile(path):
+            raise ImageError(f"{options.output} is the input: give the output another name")
+        with (
+            tg.Scheduler(options.device, memory_limit=limit) as gpu,
+            tqdm(total=stack.size, unit="page", disable=stack.size == 1) as bar,
+        ):
+            if sample:
+                filled(next(stack.pages), fill)
+            else:
+                write(options.output, stack, fill)
+
+    forms, sizes, times, differences = zip(*pages, strict=True)
+    form = forms[0] if len(set(forms)) == 1 else "several shapes or types"
+    count = f"{len(pages)} pages of " if len(pages) > 1 else ""
+    print(f"image    {path.name}: {count}{form}, {sum(sizes) / MiB:.1f} MiB")
     print(f"device   {gpu.devices[0]}")
-    print(f"time     {seconds:.2f} s")
+    print(f"time     {sum(times):.2f} s")
     print(f"memory   peak {gpu.stats().peak_device_bytes / MiB:.2f} MiB on the device, limit {limit}")
     if checked:
-        print(f"checked  against scipy.ndimage: the largest difference is {difference:g}")
+        print(f"checked  against scipy.ndimage: the largest difference is {max(differences):g}")
     if not sample:
         print(f"wrote    {options.output}")
 

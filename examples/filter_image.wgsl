@@ -6,6 +6,13 @@
 override BITS: u32;  // of a sample: 8, 16 or 32
 override SIGNED: bool;
 override FLOAT: bool;
+override BOOLEAN = false;
+override HAS_NODATA = false;
+override NODATA = 0u;  // the bits of the sample that marks a hole
+
+// A hole is NaN, infinity or NODATA. It stays as it is, and the blur is a mean of the other samples. For that,
+// `blurred` holds two floats for each sample: the weighted sum, and the sum of the weights.
+override HOLES = FLOAT || HAS_NODATA;
 
 // Positions and lengths along a row count samples.
 struct Tile {
@@ -48,12 +55,49 @@ fn decode(word: u32) -> f32 {
     return f32(low_sample(word));
 }
 
+fn magnitude_bits(sample: u32) -> u32 {
+    return sample & (0x7fffffffu >> (32u - BITS));
+}
+
+// Judged by bits, since a compiler may assume that no float is NaN.
+fn is_hole(sample: u32) -> bool {
+    return is_nodata(sample) || (FLOAT && magnitude_bits(sample) >= select(0x7f800000u, 0x7c00u, BITS == 16u));
+}
+
+// For each sample of a word. Lanes past the last mean nothing.
+fn holes_in(word: u32) -> vec4<bool> {
+    let lanes = vec4u(word) >> ((vec4u(0u, 1u, 2u, 3u) * BITS) & vec4u(31u));
+    return vec4(
+        is_hole(low_sample(lanes.x)), is_hole(low_sample(lanes.y)),
+        is_hole(low_sample(lanes.z)), is_hole(low_sample(lanes.w)),
+    );
+}
+
+fn is_nodata(sample: u32) -> bool {
+    return HAS_NODATA && (sample == NODATA || (FLOAT && magnitude_bits(sample | NODATA) == 0u));
+}
+
+// The value next to NODATA, on the side where `sample` lies.
+fn beside_nodata(sample: u32) -> u32 {
+    let sign_bit = select(0u, 1u << (BITS - 1u), SIGNED || FLOAT);
+    var nodata = NODATA;  // not a constant, or a step past 0 would be refused even where it is not taken
+    if FLOAT {
+        if magnitude_bits(NODATA) == 0u { return (sample & sign_bit) | 1u; }
+        let outwards = ((sample ^ NODATA) & sign_bit) == 0u && sample > NODATA;
+        return select(nodata - 1u, nodata + 1u, outwards);
+    }
+    return low_sample(select(nodata - 1u, nodata + 1u, (sample ^ sign_bit) > (NODATA ^ sign_bit)));
+}
+
 // Integers are rounded to even, and saturate.
 fn encode(value: f32) -> u32 {
     if FLOAT {
         if BITS == 16u { return to_half(value); }
-        return bitcast<u32>(value);
+        // Infinity would be a new hole, so the largest float stands in.
+        let bits = bitcast<u32>(value);
+        return (bits & 0x80000000u) | min(magnitude_bits(bits), 0x7f7fffffu);
     }
+    if BOOLEAN { return u32(value > 0.5); }
     let largest = 0xffffffffu >> (32u - BITS + u32(SIGNED));
     // Only the 24 bits that a float holds are kept, since the rest would round it up and out of range.
     let highest = f32(largest - (largest >> 24u));
@@ -77,7 +121,9 @@ fn to_half(value: f32) -> u32 {
     if magnitude == 0x7f800000u { return sign_bit | 0x7c00u; }  // infinity
     if magnitude < (113u << 23u) { return sign_bit | u32(round(abs(value) * 0x1p24f)); }  // subnormal
     let rounded = (magnitude - (112u << 23u) + 0xfffu + ((magnitude >> 13u) & 1u)) >> 13u;  // ties to even
+#ifdef REPORT_OVERFLOW
     if rounded >= 0x7c00u { atomicStore(&overflowed, 1u); }
+#endif
     return sign_bit | min(rounded, 0x7c00u);
 }
 
@@ -93,16 +139,29 @@ fn blur_columns(@builtin(global_invocation_id) id: vec3u) {
     let taps = arrayLength(&weights);
     let radius = taps / 2u;
     var sums = vec4f(0.0);
+    var shares = vec4f(0.0);
     for (var tap = 0u; tap < taps; tap++) {
         let y = min(max(tile.corner.y + id.y + tap, radius) - radius, tile.size.y - 1u);
         let word = word_at(y * tile.size.x + x);
         var values = vec4f(decode(word), 0.0, 0.0, 0.0);
         if BITS == 16u { values.y = decode(word >> 16u); }
         if BITS == 8u { values = vec4f(values.x, decode(word >> 8u), decode(word >> 16u), decode(word >> 24u)); }
+        if HOLES {
+            let holes = holes_in(word);
+            values = select(values, vec4f(0.0), holes);
+            shares += select(vec4f(weights[tap]), vec4f(0.0), holes);
+        }
         sums += weights[tap] * values;
     }
     for (var lane = 0u; lane < per_word; lane++) {
-        if x + lane < tile.size.x { blurred[id.y * tile.size.x + x + lane] = sums[lane]; }
+        if x + lane >= tile.size.x { break; }
+        let at = id.y * tile.size.x + x + lane;
+        if HOLES {
+            blurred[2u * at] = sums[lane];
+            blurred[2u * at + 1u] = shares[lane];
+        } else {
+            blurred[at] = sums[lane];
+        }
     }
 }
 
@@ -112,19 +171,30 @@ fn sharpened(index: u32) -> u32 {
     let x = tile.corner.x + index - y * tile.inner.x;
     let channel = x % tile.depth;
     let stored = low_sample(word_at((tile.corner.y + y) * tile.size.x + x));
-    if channel >= tile.colours { return stored; }
+    if channel >= tile.colours || (HOLES && is_hole(stored)) { return stored; }
 
     let taps = arrayLength(&weights);
     let first = i32(y * tile.size.x + channel);
     let last = first + i32(tile.size.x - tile.depth);
     var at = i32(y * tile.size.x + x) - i32(taps / 2u * tile.depth);
     var sum = 0.0;
+    var share = 0.0;
     for (var tap = 0u; tap < taps; tap++) {
-        sum += weights[tap] * blurred[clamp(at, first, last)];
+        let near = clamp(at, first, last);
+        if HOLES {
+            sum += weights[tap] * blurred[2 * near];
+            share += weights[tap] * blurred[2 * near + 1];
+        } else {
+            sum += weights[tap] * blurred[near];
+        }
         at += i32(tile.depth);
     }
+    if HOLES { sum /= share; }
     let pixel = decode(stored);
-    return encode(pixel + tile.amount * (pixel - sum));
+    let value = pixel + tile.amount * (pixel - sum);
+    if BITS == 32u && (tile.amount == 0.0 || value == pixel) { return stored; }  // it may have more bits than a float
+    let result = encode(value);
+    return select(result, beside_nodata(stored), is_nodata(result));
 }
 
 var<workgroup> samples: array<u32, 256>;

@@ -2,16 +2,16 @@ import itertools
 import re
 import subprocess
 import sys
+from pathlib import Path
 
-import imagecodecs
 import numpy as np
 import pytest
 import scipy.ndimage
-import tifffile
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image
 
 import taskgraph as tg
 from examples import filter_image
+from tests.examples.images import assert_sharpened, noise, run
 
 
 @pytest.fixture(autouse=True)
@@ -26,44 +26,13 @@ def small_gpu():
         yield gpu
 
 
-def noise(shape, dtype="u1"):
-    random, dtype = np.random.default_rng(0), np.dtype(dtype)
-    if dtype.kind == "f":
-        return random.random(shape).astype(dtype)
-    info = np.iinfo(dtype)
-    return random.integers(info.min, info.max, shape, dtype.newbyteorder("="), endpoint=True).astype(dtype)
-
-
-def run(*arguments):
-    filter_image.main(["--memory-limit", "1MiB", *arguments])
-
-
-def sharpened(gpu, image, alpha=False, sigma=2, amount=1, dtype=None):
+def sharpened(gpu, image, alpha=False, sigma=2, amount=1, dtype=None, nodata=None):
     result = np.zeros_like(image, dtype)
-    source, target = filter_image.Picture(lambda: image, alpha), filter_image.Picture(lambda: result, alpha)
+    nodata = None if nodata is None else image.dtype.type(nodata)
+    source = filter_image.Picture(lambda: image, alpha, nodata)
+    target = filter_image.Picture(lambda: result, alpha, None if dtype else nodata)
     filter_image.sharpen(gpu, source, target, sigma, amount)
     return result
-
-
-def assert_sharpened(result, image, alpha=False, sigma=2):
-    assert (result.shape, result.dtype.name) == (image.shape, image.dtype.name)
-    exact = image.astype(float)
-    expected = 2 * exact - scipy.ndimage.gaussian_filter(exact, sigma, mode="nearest", axes=(0, 1))
-    if alpha:
-        np.testing.assert_array_equal(result[..., -1], image[..., -1])
-        expected[..., -1] = exact[..., -1]
-    if image.dtype.kind == "f":
-        tolerance = max(1e-5, 2 * np.finfo(image.dtype).eps)
-    else:
-        info = np.iinfo(image.dtype)
-        expected, tolerance = expected.clip(info.min, info.max), 0.501 + 2e-6 * info.max
-    np.testing.assert_allclose(result.astype(float), expected, rtol=0, atol=tolerance)
-
-
-def assert_read_as(path, pixels, alpha=False):
-    picture = filter_image.read(path)
-    np.testing.assert_array_equal(picture.pixels(), pixels, strict=True)
-    assert picture.alpha == alpha
 
 
 def test_the_photograph_passes_through_a_limit_below_its_size(capsys, tmp_path):
@@ -158,7 +127,7 @@ def test_every_half_float_survives_the_device(small_gpu):
     bits = np.arange(1 << 16, dtype="u2").reshape(256, 256)
     image = np.dstack([bits, bits]).view("f2")
     result = sharpened(small_gpu, image, alpha=True, sigma=0.1)  # one tap, so nothing changes
-    np.testing.assert_array_equal(result[..., 0], np.where(np.isinf(image), np.nan, image)[..., 0])
+    np.testing.assert_array_equal(result[..., 0], image[..., 0])
     np.testing.assert_array_equal(result[..., 1].view("u2"), bits)
 
 
@@ -166,17 +135,18 @@ def test_every_half_float_survives_the_device(small_gpu):
     ("dtype", "scale"), [("u1", 1), ("i1", 1), ("u2", 1), ("i2", 1), ("i4", 1), ("f2", 1e4), ("f2", 1e-4)]
 )
 def test_the_device_rounds_as_numpy_does(small_gpu, dtype, scale):
-    image = noise((150, 151), dtype) * scale
+    image = (noise((150, 151), dtype) * scale).astype("f4").astype(dtype)
     expected = np.empty_like(image)
-    filter_image.convert(sharpened(small_gpu, image, dtype="f4"), expected)
-    np.testing.assert_array_equal(sharpened(small_gpu, image), expected)
+    # With a nodata value, integers go through the same arithmetic as floats.
+    filter_image.convert(sharpened(small_gpu, image, dtype="f4", nodata=100), expected)
+    result = sharpened(small_gpu, image, nodata=100)
+    np.testing.assert_array_equal(result[expected != 100], expected[expected != 100])
 
 
 def test_an_infinite_half_float_is_not_an_overflow(small_gpu):
     image = noise((40, 40), "f2")
     image[20, 20] = np.inf
-    with np.errstate(invalid="ignore"):
-        assert_sharpened(sharpened(small_gpu, image), image)
+    assert_sharpened(sharpened(small_gpu, image), image)
 
 
 @pytest.mark.parametrize("sigma", [0.1, filter_image.LARGEST_SIGMA])
@@ -186,7 +156,7 @@ def test_every_halo_fits_the_smallest_limit(sigma):
     assert_sharpened(np.load("out.npy"), image, sigma=sigma)
 
 
-def test_a_nan_spreads_only_as_far_as_the_halo():
+def test_a_nan_does_not_spread():
     image = noise((140, 140), "f4")
     image[110, 110] = np.nan
     np.save("in.npy", image)
@@ -194,145 +164,71 @@ def test_a_nan_spreads_only_as_far_as_the_halo():
     assert_sharpened(np.load("out.npy"), image)
 
 
-@pytest.mark.parametrize("dtype", ["u1", "u2"])
-@pytest.mark.parametrize("depth", [1, 2, 3, 4])
-def test_png_keeps_its_depth_and_alpha(tmp_path, dtype, depth):
-    image = noise((33, 41, depth), dtype).squeeze()
-    (tmp_path / "in.png").write_bytes(imagecodecs.png_encode(image))
-    run("in.png", "out.PNG")
-    assert_sharpened(imagecodecs.png_decode((tmp_path / "out.PNG").read_bytes()), image, depth in (2, 4))
+@pytest.mark.parametrize(
+    ("dtype", "nodata"),
+    [
+        ("f2", None),
+        ("f4", None),
+        ("f8", None),
+        ("u1", 0),
+        ("u1", 255),
+        ("i2", -9999),
+        ("u4", 2**32 - 1),
+        ("i4", -(2**31)),
+        ("i8", 2**63 - 1),
+        ("f2", 0),
+        (">f4", np.finfo("f4").min),
+        ("f8", np.finfo("f8").min),
+    ],
+)
+def test_holes_stay_and_leave_their_neighbours_alone(small_gpu, dtype, nodata):
+    image = noise((131, 133, 3), dtype)
+    holes = noise(image.shape, "f4") < 0.1
+    holes[:40, :40] = True  # wider than the halo,
+    holes[20, 20] = False  # and with an island
+    image = np.roll(image, 1)
+    marks = [np.nan, np.inf, -np.inf] * (image.dtype.kind == "f") + [nodata] * (nodata is not None)
+    image[holes] = np.resize(np.array(marks, dtype), holes.sum())
+    assert_sharpened(sharpened(small_gpu, image, nodata=nodata), image, nodata=nodata)
 
 
 @pytest.mark.parametrize(
-    ("name", "stored", "options", "shown"),
-    [
-        ("in.png", "1", {}, "L"),
-        ("in.png", "P", {}, "RGB"),
-        ("in.png", "P", {"transparency": 0}, "RGBA"),
-        ("in.jpg", "L", {"progressive": True}, "L"),
-        ("in.jpg", "CMYK", {}, "RGB"),
-        ("in.tif", "1", {"compression": "group4"}, "L"),
-        ("in.tif", "P", {"compression": "tiff_lzw"}, "RGB"),
-        ("in.tif", "CMYK", {}, "RGB"),
-        ("in.tif", "RGBA", {"compression": "packbits"}, "RGBA"),
-    ],
+    ("dtype", "nodata"),
+    [("u1", 255), ("u1", 100), ("i2", -9999), ("i2", 0), ("i8", 0), ("f2", 0), ("f4", -8), ("f8", 8)],
 )
-def test_files_are_read_as_a_viewer_shows_them(tmp_path, name, stored, options, shown):
-    Image.fromarray(noise((20, 30, 3))).convert(stored).save(name, **options)
-    with Image.open(name) as image:
-        assert_read_as(tmp_path / name, np.asarray(image.convert(shown)), shown == "RGBA")
+@pytest.mark.parametrize("side", [-1, 1])
+def test_no_sample_becomes_a_hole(small_gpu, dtype, nodata, side):
+    side = -1 if nodata == 255 else side
+    image = np.full((1, 2), nodata + 3 * side, dtype)
+    image[0, 0] = nodata + side
+    # The amount that takes the first sample to nodata. Floats need several tries to hit it exactly.
+    exact = 0.5 / scipy.ndimage.gaussian_filter1d([0.0, 1.0], 2, mode="nearest")[0]
+    for nudge in range(-6, 7) if image.dtype.kind == "f" else [0]:
+        result = sharpened(small_gpu, image, amount=exact * (1 + nudge * 1e-7), nodata=nodata)[0, 0]
+        assert result != nodata
+        assert result == (pytest.approx(nodata, abs=1e-4) if image.dtype.kind == "f" else nodata + side)
 
 
-@pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize(("name", "mode"), [("in.jpg", "RGB"), ("in.tif", "RGB"), ("in.tif", "P")])
-def test_exif_orientation_is_applied(tmp_path, name, mode, orientation):
-    exif = Image.Exif()
-    exif[274] = orientation
-    stored = Image.fromarray(noise((20, 30, 3))).convert(mode)
-    stored.save(name, exif=exif)
-    stored.save("plain" + name)
-    with Image.open("plain" + name) as plain:
-        shown = plain.convert("RGB")
-    shown.getexif()[274] = orientation
-    assert_read_as(tmp_path / name, np.asarray(ImageOps.exif_transpose(shown)))
+@pytest.mark.parametrize("dtype", ["i4", "u8", "f4", "f8"])
+def test_no_amount_changes_no_bit(small_gpu, dtype):
+    image = noise((20, 30), dtype)
+    np.testing.assert_array_equal(sharpened(small_gpu, image, amount=0), image)
 
 
-@pytest.mark.parametrize("name", ["out.jpeg", "out.png", "out.tiff"])
-def test_the_colour_profile_is_kept(name):
-    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    Image.new("RGB", (30, 20), (200, 100, 50)).save("in.jpg", icc_profile=profile)
-    run("in.jpg", name)
-    with Image.open(name) as result:
-        assert result.info["icc_profile"] == profile
-        np.testing.assert_allclose(np.asarray(result), np.full((20, 30, 3), (200, 100, 50)), atol=3)
+def test_a_float_near_the_largest_does_not_become_a_hole(small_gpu):
+    image = noise((20, 30), "f4") * np.finfo("f4").max
+    assert sharpened(small_gpu, image).max() == np.finfo("f4").max
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype", "options"),
-    [
-        ((40, 50), "f4", {"compression": "zlib", "predictor": True}),
-        ((40, 50), "i2", {"byteorder": ">", "bigtiff": True}),
-        ((40, 3), "u2", {"compression": "lzw", "tile": (16, 16)}),
-        ((3, 40, 50), "u2", {"photometric": "rgb", "planarconfig": "separate", "compression": "zstd"}),
-        ((40, 50, 4), "u2", {"photometric": "rgb", "extrasamples": ["unassalpha"]}),
-        ((40, 50, 2), "u1", {"photometric": "minisblack", "extrasamples": ["unassalpha"]}),
-        ((40, 50, 7), "u2", {"photometric": "minisblack", "planarconfig": "contig"}),
-    ],
-)
-def test_tiff(tmp_path, shape, dtype, options):
-    tifffile.imwrite("in.tif", image := noise(shape, dtype), **options)
-    run("in.tif", "out.tif")
-    image = np.moveaxis(image, 0, -1) if options.get("planarconfig") == "separate" else image
-    assert_sharpened(tifffile.imread("out.tif"), image, "extrasamples" in options)
-    assert filter_image.read(tmp_path / "out.tif").alpha == ("extrasamples" in options)
-
-
-def test_tiff_whose_samples_are_not_its_colours(tmp_path):
-    palette, indices = noise((3, 65536), "u2"), noise((20, 30), "u2")
-    tifffile.imwrite("palette.tif", indices, colormap=palette)
-    assert_read_as(tmp_path / "palette.tif", np.dstack([channel[indices] for channel in palette]))
-    multiplied = np.array([[(10, 20, 51, 51), (0, 0, 0, 0)]], "u1")
-    tifffile.imwrite("multiplied.tif", multiplied, photometric="rgb", extrasamples=["assocalpha"])
-    assert_read_as(tmp_path / "multiplied.tif", np.array([[(50, 100, 255, 51), (0, 0, 0, 0)]], "u1"), True)
-    tifffile.imwrite("white.tif", image := noise((20, 30), "u2"), photometric="miniswhite")
-    assert_read_as(tmp_path / "white.tif", 65535 - image)
-    tifffile.imwrite("jpeg.tif", image := np.full((32, 48, 3), (200, 100, 50), "u1"), compression="jpeg")
-    np.testing.assert_allclose(filter_image.read(tmp_path / "jpeg.tif").pixels().astype(int), image, atol=3)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ("absent.png out.png", "No such file"),
-        ("text.png out.png", "not a .npy, PNG, JPEG or TIFF"),
-        ("half.npy out.npy", "cannot read"),
-        ("half.png out.png", "cannot read"),
-        ("half.tif out.png", "cannot read"),
-        ("pages.tif out.tif", "5 images"),
-        ("line.npy out.npy", "rows, columns"),
-        ("empty.npy out.npy", "not empty"),
-        ("complex.npy out.npy", "integers or floats"),
-        ("planes.npy out.npy", "channels to the end"),
-        ("huge.npy out.npy", "too large for float32"),
-        ("bright.npy out.npy", "too large for float16"),
-        ("huge.npy out.png", "PNG cannot hold float64"),
-        ("in.png out.jpg", "JPEG cannot hold 4 channels"),
-        ("wide.npy out.jpg", "JPEG cannot hold a side"),
-        ("in.png out.gif", "must end in"),
-        ("in.png absent/out.png", "cannot write"),
-        ("in.png folder.png", "not a plain file"),
-        ("in.npy in.npy", "is the input"),
-        ("in.npy link.npy", "is the input"),
-        ("in.png out.png --memory-limit 1KiB", "smallest limit"),
-        ("in.png out.png --memory-limit plenty", "not a size"),
-        ("in.png out.png --device nonesuch", "no adapter"),
-    ],
-)
-def test_bad_input_gets_one_line_and_changes_no_file(tmp_path, arguments, message):
-    image = noise((20, 30, 4))
-    arrays = {"in": image, "line": image.ravel(), "empty": image[:0], "complex": image * 1j}
-    arrays |= {"planes": image.T, "huge": image * 1e300, "wide": noise((1, 70_000))}
-    arrays["bright"] = (image * 250.0).astype("f2")
-    for name, array in arrays.items():
-        np.save(name, array)
-    Image.fromarray(image).save("in.png")
-    tifffile.imwrite("in.tif", image)
-    tifffile.imwrite("pages.tif", noise((5, 20, 30)))
-    for suffix in ("npy", "png", "tif"):
-        (tmp_path / f"half.{suffix}").write_bytes((tmp_path / f"in.{suffix}").read_bytes()[:1200])
-        (tmp_path / f"out.{suffix}").write_text("an earlier result")
-    (tmp_path / "text.png").write_text("no picture")
-    (tmp_path / "folder.png").mkdir()
-    (tmp_path / "link.npy").symlink_to("in.npy")
-
-    def files():
-        return {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()}
-
-    before = files()
-    with pytest.raises(SystemExit, match=message) as refusal:
-        run(*arguments.split())
-    assert "\n" not in refusal.value.code
-    assert files() == before
+def test_booleans():
+    np.save("in.npy", image := noise((41, 43), "f4") < 0.5)
+    run("in.npy", "out.npy", "--amount", "-1", "--check")
+    blurred = scipy.ndimage.gaussian_filter(1.0 * image, 2, mode="nearest")
+    np.testing.assert_array_equal(np.load("out.npy"), blurred > 0.5, strict=True)
+    for name in "out.png", "out.tif":
+        run("in.npy", name)
+        with Image.open(name) as result:
+            np.testing.assert_array_equal(np.asarray(result), 255 * image)
 
 
 @pytest.mark.parametrize("arguments", ["in.png", "--sigma 0", "--sigma nan", "--amount inf"])
@@ -348,32 +244,27 @@ def test_a_wrong_result_fails_the_check():
         filter_image.compare_with_scipy(unchanged, unchanged, 2, 1)
 
 
-def test_only_a_deep_png_needs_imagecodecs(tmp_path):
+def test_npy_files_are_never_in_memory_whole():
+    """Run as a script and without imagecodecs, which tests those too for the price of one process."""
+    size = 128 << 20
+    for dtype in "f4", "f8":
+        np.save(f"small-{dtype}.npy", noise((300, 4096), dtype))
+        rows = size // 4096 // np.dtype(dtype).itemsize
+        np.lib.format.open_memmap(f"large-{dtype}.npy", "w+", dtype, (rows, 4096))
     Image.fromarray(noise((20, 30, 3))).save("in.png")
     np.save("deep.npy", noise((20, 30, 3), "u2"))
     program = f"""if True:
-        import runpy, sys
+        import re, runpy, sys
         sys.modules["imagecodecs"] = None
         main = runpy.run_path({filter_image.__file__!r})["main"]
+        for name in "small-f4.npy", "small-f8.npy", "large-f4.npy", "large-f8.npy":
+            main([name, "out.npy", "--memory-limit", "16MiB", "--sigma", "0.3"])
+            print(re.search("VmHWM.*", open("/proc/self/status").read())[0])
         main(["in.png", "out.tif"])
         main(["deep.npy", "out.png"])
         """
-    errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
-    assert (tmp_path / "out.tif").exists()
-    assert errors.splitlines()[-1].startswith("error: a 16-bit PNG needs imagecodecs")
-
-
-@pytest.mark.parametrize(("dtype", "rows"), [("f4", 8192), ("f8", 4096)])
-def test_npy_files_are_never_in_memory_whole(dtype, rows):
-    np.save("small.npy", noise((300, 4096), dtype))
-    size = np.lib.format.open_memmap("large.npy", "w+", dtype, (rows, 4096)).nbytes
-    program = f"""if True:
-        import re, runpy
-        main = runpy.run_path({filter_image.__file__!r})["main"]
-        for name in "small.npy", "large.npy":
-            main([name, "out.npy", "--memory-limit", "16MiB", "--sigma", "0.3"])
-            print(re.search("VmHWM.*", open("/proc/self/status").read())[0])
-        """
-    out = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    before, after = (1024 * int(kib) for kib in re.findall(r"VmHWM:\s*(\d+)", out))
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stderr.splitlines()[-1].startswith("error: a 16-bit PNG needs imagecodecs")
+    assert Path("out.tif").exists()
+    _, before, _, after = (1024 * int(kib) for kib in re.findall(r"VmHWM:\s*(\d+)", done.stdout))
     assert after - before < size / 2
