@@ -89,8 +89,12 @@ def dpi(page: TiffPage) -> tuple[float, float] | None:
 
 def nodata(page: TiffPage, pixels: Array) -> np.number[Any] | None:
     """None unless it is a finite value of the pixels' type. tifffile's own gives 0 in such cases."""
+    first = page.parent.pages.first
+    # The first page of a described stack speaks for the rest.
+    in_its_stack = first.description and not page.description and page.shape == first.shape
+    text = page.tags.valueof("GDAL_NODATA", first.tags.valueof("GDAL_NODATA") if in_its_stack else None)
     try:
-        value = Decimal(str(page.tags.valueof("GDAL_NODATA")).replace(",", "."))
+        value = Decimal(str(text).replace(",", "."))
     except InvalidOperation:
         return None
     if not value.is_finite() or pixels.dtype.kind not in "uif":

@@ -163,6 +163,14 @@ def test_geotiff(dtype, text, nodata, order):
     assert tags("out.tif", *codes) == tags("in.tif", *codes)[:1]
 
 
+def test_nodata_on_the_first_page_holds_for_the_whole_stack():
+    image = noise((2, 20, 30), "i2")
+    image[:, 5:9] = -9999
+    tifffile.imwrite("in.tif", image, extratags=[(42113, "s", 0, "-9999", True)])
+    run("in.tif", "out.tif")
+    assert_sharpened(tifffile.imread("out.tif"), image, nodata=-9999, axes=(1, 2))
+
+
 def test_a_palette_keeps_its_holes(tmp_path):
     palette = np.zeros((3, 256), "u2")
     palette[:, :3] = np.array([(9, 9, 9), (0, 50, 60), (70, 80, 90)]).T * 257
