@@ -4,7 +4,7 @@ from taskgraph.api.events import Event
 from taskgraph.api.graphs import Graph
 from taskgraph.api.plans import Plan
 from taskgraph.api.scheduler import Scheduler, devices
-from taskgraph.api.scope import Scope
+from taskgraph.api.scope import Scope, Tile
 from taskgraph.backends.adapter import Adapter
 from taskgraph.errors import (
     Cancelled,
@@ -42,6 +42,7 @@ __all__ = [
     "ShaderError",
     "Stats",
     "TaskGraphError",
+    "Tile",
     "Trace",
     "UsageError",
     "WaitTimeoutError",

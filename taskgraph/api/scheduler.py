@@ -10,6 +10,7 @@ import anyio
 import anyio.to_thread
 from numpy.typing import DTypeLike
 
+from taskgraph.api import tiling
 from taskgraph.api.scope import Scope
 from taskgraph.backends.adapter import Adapter
 from taskgraph.driver.driver import Driver
@@ -128,8 +129,10 @@ class Scheduler(Scope):
         Failures that nobody has seen are logged. To have them raised, wait first, or use `with`.
         """
         self._runner.check_may_wait()
-        self._runner.begin_close()
         try:
+            for tiles in tiling.running(self._runner):
+                tiles.declare_rest()
+            self._runner.begin_close()
             self._runner.wait_closed()
         except BaseException:
             self._runner.begin_close(cancel=True)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import anyio
 
+from taskgraph.api import tiling
 from taskgraph.api.events import Event, UserEvent
 from taskgraph.api.graphs import Graph
 from taskgraph.api.loans import Loan
@@ -21,10 +22,12 @@ from taskgraph.driver.waits import block_on, settled, unseen
 from taskgraph.engine import segments
 from taskgraph.errors import Cancelled, TaskGraphError, UsageError
 from taskgraph.graph import nodes
-from taskgraph.graph.buffers import Buffer, Input, Output, Storage, access_of
+from taskgraph.graph.buffers import Access, Buffer, Input, Output, Storage, access_of
 from taskgraph.graph.nodes import Download, Host, Join, Node, Parts, Run, Signal, Upload
 from taskgraph.graph.origin import INTERNAL, Origin, caller
 from taskgraph.graph.verbs import Verbs
+from taskgraph.tiles.grid import Place
+from taskgraph.tiles.job import Job
 
 logger = logging.getLogger("taskgraph")
 
@@ -86,6 +89,11 @@ class Scope(Verbs[Event]):
             raise UsageError(f"run takes a Graph or a Plan, not {type(graph).__name__}")
         runner, earlier = self._runner, () if after is None else self._nodes(after)
         plan = graph._compiled_for(runner.memory_limit)
+        if runner.tilings:
+            (signature := plan.signature).check_names(inputs, outputs)
+            arrays = [(a, writes) for some, writes in signature.given_arrays(inputs, outputs) for a in some]
+            accesses = signature.given_accesses(inputs, outputs)
+            earlier = [*earlier, *tiling.to_follow(runner, self._owner, accesses, arrays + signature.arrays)]
         next(self._count)
         end = pending(Run(name, caller(), ()), self._owner, earlier)
         return Event(runner, end, declare_run(runner, plan, inputs, outputs, end))
@@ -112,6 +120,33 @@ class Scope(Verbs[Event]):
         """
         self._check_open()
         return Stream(self._runner, self.scope, function, items, ahead, ordered, progress)
+
+    def map_tiles(
+        self,
+        function: Callable[..., Any],
+        source: Any,
+        out: Any = None,
+        *,
+        chunks: int | Sequence[int | None] | None = None,
+        depth: int | Sequence[int] = 0,
+        boundary: str | complex = "reflect",
+        progress: bool = False,
+        after: Event | Iterable[Event] | None = None,
+    ) -> Event:
+        """Call `function(tile, *buffers)` for each tile of `source`, and store what it returns in `out`.
+
+        Each is an array of NumPy, Zarr or HDF5, or a tuple of them. The result is `out`, or a new array.
+        A buffer has a halo of `depth`, which `boundary` fills beyond the array's edges, as in scipy.ndimage.
+        `chunks` is a tile's shape without the halo; by default it suits the limit and the stores' own chunks.
+        """
+        self._check_open()
+        runner, earlier = self._runner, self._nodes(after)
+        if tiling.is_in_a_tile(runner):
+            raise UsageError("map_tiles cannot be called from the function of another")
+        job = Job(function, source, out, chunks, depth, boundary, runner.memory_limit, len(runner.adapters))
+        tiles = tiling.Tiling(runner, self, job, progress)
+        tiles.start(self, [Event(runner, node) for node in earlier])
+        return tiles.event
 
     def room(self, pending: int = 1024) -> Event:
         """An event that completes once no more than `pending` nodes are unfinished.
@@ -164,6 +199,8 @@ class Scope(Verbs[Event]):
         if error is not None:
             return self._abort(error)
         try:
+            for end in self._ends_of_tilings() if self._runner.tilings else ():
+                block_on(self._runner, end)
             if (join := self._leave(cancel=False)) is not None:
                 block_on(self._runner, join)
         except BaseException as interruption:
@@ -175,6 +212,8 @@ class Scope(Verbs[Event]):
         if error is not None:
             return await self._abort_async(error)
         try:
+            for end in self._ends_of_tilings() if self._runner.tilings else ():
+                await settled(self._runner, end)
             if (join := self._leave(cancel=False)) is not None:
                 await settled(self._runner, join)
         except BaseException as interruption:
@@ -186,6 +225,8 @@ class Scope(Verbs[Event]):
         runner = self._runner
         if self._refusal or runner.unusable or runner.mailbox.count() + runner.root.pending >= MOST_PENDING:
             self._check_open()
+        if runner.tilings:
+            after = [*after, *self._tilings_before(node)]
         node.owner, node.after, node.outcome = self._owner, after, False
         event = _new_event()
         event._runner, event._node, event._result = runner, node, result
@@ -209,6 +250,7 @@ class Scope(Verbs[Event]):
                 # Only now: an earlier writer of the array has either finished, or will be found pending.
                 region.sample = region.form.sample(source)
             return event
+        after = [*after, *self._tilings_before(send)]
         runner.put(partial(runner.intake.before_snapshot, region, is_stale := Later()))
         event = Event(runner, pending(send, self._owner, after))
         next(self._count)
@@ -230,11 +272,33 @@ class Scope(Verbs[Event]):
     def _declare_loan(self, buffer: Buffer, origin: Origin, returned: Event) -> Event:
         accesses, runner = self._use(buffer, True, True), self._runner
         self._check_node(begin := pending(nodes.Loan(None, origin, accesses, begins=True), self._owner))
+        begin.after = self._tilings_before(begin)
         end = pending(nodes.Loan("return", origin, accesses, begins=False), self._owner, [returned._node])
         begun = Event(runner, begin, lent := Later())
         runner.tables.payloads[begin] = lent
         runner.put(partial(runner.engine.declare, [begin, end]))  # both or neither
         return begun
+
+    def _tile(self, place: Place) -> "Tile":
+        self._owner.needs_join = True
+        return Tile(self._runner, segments.Scope(self._owner.family, self._owner), self, place)
+
+    def _tilings_before(self, node: Node) -> list[Node]:
+        return tiling.to_follow(self._runner, self._owner, node.accesses, tiling.touched_by(node))
+
+    def _ends_of_tilings(self) -> list[Node]:
+        """To wait for these spares declaring all their tiles at once."""
+        if ends := [tiles.event._node for tiles in tiling.within(self._runner, self._owner)]:
+            self._runner.check_may_wait()
+        return ends
+
+    def _leave_tilings(self, cancel: bool) -> None:
+        """No tile can be declared in this scope from now on, or use its buffers."""
+        for tiles in tiling.within(self._runner, self._owner):
+            (tiles.cancel if cancel else tiles.declare_rest)()
+        if not cancel:
+            freed = [Access(each, 0, each.nbytes, False, True) for each in list(self._owner.storages)]
+            tiling.to_follow(self._runner, self._owner, freed, ())
 
     def _check_node(self, node: Node) -> None:
         self._check_open()
@@ -269,6 +333,8 @@ class Scope(Verbs[Event]):
     def _leave(self, cancel: bool) -> Join | None:
         """Returns what to wait for, unless all its nodes have succeeded already."""
         state, runner = self._owner, self._runner
+        if runner.tilings:
+            self._leave_tilings(cancel)
         # This is read first, since a failure is noted before it is counted.
         idle = next(self._count) == state.settled and not (self._refusal or state.needs_join)
         self._refusal = "this scope has been left" if self._parent else "this scheduler is closed"
@@ -324,3 +390,14 @@ class Scope(Verbs[Event]):
             logger.error("a node failed in a scope that was cancelled or left with an error", exc_info=error)
             if isinstance(leaving_with, Exception) and not isinstance(leaving_with, Cancelled):
                 leaving_with.add_note(f"Also: {error}")
+
+
+class Tile(Scope):
+    """The scope of one tile of `map_tiles`."""
+
+    def __init__(self, runner: Runner, state: segments.Scope, parent: Scope, place: Place) -> None:
+        super().__init__(runner, state, parent)
+        self.inner: tuple[slice, ...] = place.inner
+        """The slices of its buffers without the halo."""
+        self.region: tuple[slice, ...] = place.region
+        """The same elements' slices of the whole array."""

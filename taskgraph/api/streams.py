@@ -217,7 +217,7 @@ class Stream:
             raise UsageError(
                 f"map takes a plain or async iterable of items, not {type(items).__name__}"
             ) from None
-        self._bar = _progress_bar(len(items) if isinstance(items, Sized) else None) if progress else None
+        self._bar = progress_bar(len(items) if isinstance(items, Sized) else None, "it") if progress else None
         self._runner, ahead = runner, ahead or _AHEAD_A_DEVICE * len(runner.adapters)
         self._window = _Window(runner, new_scope, function, ahead, ordered)
 
@@ -310,9 +310,9 @@ def _nothing() -> None:
     pass
 
 
-def _progress_bar(total: int | None) -> Any:
+def progress_bar(total: int | None, unit: str) -> Any:
     try:
         from tqdm.auto import tqdm
     except ImportError:
         raise UsageError("progress=True needs tqdm: pip install tqdm") from None
-    return tqdm(total=total)
+    return tqdm(total=total, unit=unit)

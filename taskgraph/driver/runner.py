@@ -61,6 +61,8 @@ class Runner(HostWork):
         self.unusable: str | None = None
         self.stopped = False
         """Once it has stopped, no more nodes will settle."""
+        self.tilings: dict[Any, None] = {}
+        """The calls of `map_tiles` that are under way, which later calls may have to follow."""
         self.awaiting = 0
         """Roughly, the tasks that wait for a node."""
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
@@ -45,6 +46,12 @@ def _learn(frame: FrameType | None) -> Origin:
             return origins.setdefault(frame.f_lasti, (frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
     return INTERNAL
+
+
+def calling_from(origin: Origin) -> Callable[[Callable[[], object]], object]:
+    """Calls a function as if from that line, so that what it declares on another thread is told by that."""
+    code = compile("function()", origin[0], "eval").replace(co_firstlineno=max(origin[1], 1))
+    return lambda function: eval(code, {"function": function})
 
 
 def place(origin: Origin) -> str:

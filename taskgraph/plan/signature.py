@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from taskgraph.errors import UsageError
-from taskgraph.graph.buffers import Buffer, Input, Storage, access_of
+from taskgraph.graph.buffers import Access, Buffer, Input, Storage, access_of
 from taskgraph.graph.nodes import Compute, Host, Upload, arrays_among
 from taskgraph.host.arrays import Array, as_array
 from taskgraph.host.forms import Region
@@ -81,6 +81,26 @@ class Signature:
             or self._shares_arrays(inputs, outputs)
         )
 
+    def given_accesses(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> list[Access]:
+        """The caller's buffers that a run uses."""
+        values = [
+            *((inputs[name], writes) for name, writes in self.used.items()),
+            *((v, True) for v in outputs.values()),
+        ]
+        return [access_of(value, True, writes) for value, writes in values if isinstance(value, Buffer)]
+
+    def given_arrays(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
+    ) -> list[tuple[list[Array], bool]]:
+        """For each value, the caller's arrays that a run uses, and whether it may write them."""
+        values = [(_memory_of(value), True) for value in outputs.values()]
+        return values + [
+            (arrays_among([inputs[name]]), True)
+            if name in self.host_inputs
+            else (_memory_of(inputs[name]), False)
+            for name in self.used
+        ]
+
     def _count_functions(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> int:
         uploads = sum(
             self._uploads[name] + (name in self.template.shaped)
@@ -90,31 +110,21 @@ class Signature:
         return self._functions + uploads + sum(map(callable, outputs.values()))
 
     def _shares_buffers(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> bool:
-        values = [(inputs[name], writes) for name, writes in self.used.items()]
         storages: dict[Storage, bool] = {}
-        for value, writes in [*values, *((value, True) for value in outputs.values())]:
-            if isinstance(value, Buffer):
-                storage = access_of(value).storage
-                if storage in storages and (writes or storages[storage]):
-                    return True
-                storages[storage] = writes
+        for access in self.given_accesses(inputs, outputs):
+            if access.storage in storages and (access.writes or storages[access.storage]):
+                return True
+            storages[access.storage] = access.writes
         return False
 
     def _shares_arrays(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> bool:
         if not (outputs or self.host_inputs or self.arrays):
             return False
-        values = [(_memory_of(value), True) for value in outputs.values()]
-        values += [
-            (arrays_among([inputs[name]]), True)
-            if name in self.host_inputs
-            else (_memory_of(inputs[name]), False)
-            for name in self.used
-        ]
         order: PendingAccesses[int] = PendingAccesses()
         return any(
             order.add(index, Region(array, array.dtype, False), True, writes)
             or self._meets_own_arrays(array, writes)
-            for index, (arrays, writes) in enumerate(values)
+            for index, (arrays, writes) in enumerate(self.given_arrays(inputs, outputs))
             for array in arrays
         )
 

@@ -1,0 +1,1 @@
+"""Whole arrays in tiles: where each lies, and the nodes that read and write it."""

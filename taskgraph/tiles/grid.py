@@ -1,0 +1,100 @@
+"""An array cut into tiles, and where each tile's halo comes from."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]
+
+BOUNDARIES = ("reflect", "mirror", "nearest", "wrap")
+
+
+class Place(NamedTuple):
+    """One tile."""
+
+    region: Box
+    """In the whole array."""
+    inner: Box
+    """The same elements in the tile's buffers."""
+    shape: Shape
+    """With the halo."""
+
+
+class Stretch(NamedTuple):
+    """Along one axis, some of a tile's positions, and the array's positions that they hold."""
+
+    into: slice
+    taken: range
+    """It may run backwards, or be a single position that is repeated."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    shape: Shape
+    chunks: Shape
+    depth: Shape
+    part: Box
+    """What it covers. A cluster gives each task some whole tiles."""
+
+    def __len__(self) -> int:
+        return math.prod(map(len, self._starts()))
+
+    def __iter__(self) -> Iterator[Place]:
+        """In C order."""
+        for number in range(len(self)):
+            corner: list[int] = []
+            for starts in reversed(self._starts()):
+                number, index = divmod(number, len(starts))
+                corner.insert(0, starts[index])
+            axes = list(zip(corner, self.chunks, self.shape, self.depth, strict=True))
+            region = tuple(slice(start, min(start + chunk, length)) for start, chunk, length, _ in axes)
+            inner = tuple(slice(halo, halo + n) for halo, n in zip(self.depth, shape_of(region), strict=True))
+            yield Place(region, inner, tuple(axis.start + axis.stop for axis in inner))
+
+    def stretches(self, place: Place, boundary: Any) -> list[list[Stretch]]:
+        """For each axis. If the boundary is a number, none covers what lies outside the array."""
+        rule = boundary if isinstance(boundary, str) else None
+        return [
+            list(_stretches(axis.start - halo, axis.stop + halo, length, rule))
+            for axis, halo, length in zip(place.region, self.depth, self.shape, strict=True)
+        ]
+
+    def _starts(self) -> list[range]:
+        return [
+            range(axis.start, axis.stop, chunk) for axis, chunk in zip(self.part, self.chunks, strict=True)
+        ]
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(axis.stop - axis.start for axis in box)
+
+
+def as_slice(positions: range, origin: int = 0) -> slice:
+    start, stop = positions.start - origin, positions.stop - origin
+    return slice(start, stop if stop >= 0 else None, positions.step)
+
+
+def _stretches(start: int, stop: int, length: int, rule: str | None) -> Iterator[Stretch]:
+    at = start
+    while at < stop:
+        count = min(stop, 0 if at < 0 else length if at < length else stop) - at
+        if 0 <= at < length:
+            taken = range(at, at + count)
+        elif rule is None:
+            taken = range(0)
+        elif rule == "nearest" or length == 1:
+            taken = range(1) if at < 0 else range(length - 1, length)
+        else:
+            count = len(taken := _repeated(at, length, rule)[:count])
+        if taken:
+            yield Stretch(slice(at - start, at - start + count), taken)
+        at += count
+
+
+def _repeated(at: int, length: int, rule: str) -> range:
+    """The array's positions from `at` on, until they turn round or start again."""
+    backwards = {"wrap": range(0), "reflect": range(length)[::-1], "mirror": range(1, length - 1)[::-1]}[rule]
+    phase = at % (length + len(backwards))
+    return range(phase, length) if phase < length else backwards[phase - length :]

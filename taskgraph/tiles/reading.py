@@ -1,0 +1,132 @@
+"""Declares the nodes that put a tile of one source on the device, with its halo."""
+
+import itertools
+import math
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from taskgraph.graph.buffers import Buffer
+from taskgraph.graph.verbs import Verbs
+from taskgraph.host.arrays import Array
+from taskgraph.tiles.grid import Box, Grid, Place, Shape, Stretch, as_slice, shape_of
+from taskgraph.tiles.stores import Store, view_of
+
+Block = tuple[range, ...]
+"""What one call reads from a store."""
+
+_FEWEST_KEPT = 8
+_WORTH_KEEPING = 1.5
+"""Blocks are kept once halos would have each chunk decoded this many times."""
+
+
+class ArrayReader:
+    """Each part of the halo is a view of the array, so nothing is copied on the host but to staging."""
+
+    def __init__(self, array: Array, grid: Grid, boundary: Any) -> None:
+        self._array, self._grid, self._boundary = array, grid, boundary
+
+    def upload(self, tile: Verbs[Any], place: Place, buffer: Buffer, after: Sequence[Any]) -> None:
+        stretches = self._grid.stretches(place, self._boundary)
+        if _has_constant(place, stretches):
+            tile.fill(buffer, self._boundary, after=after)
+        for axes in itertools.product(*stretches):
+            view = buffer[tuple(axis.into for axis in axes)]
+            taken = view_of(self._array, tuple(as_slice(axis.taken) for axis in axes))
+            tile.copy_in(view, np.broadcast_to(taken, view.shape), after=after)
+
+
+class _Share(NamedTuple):
+    """Along one axis, what a tile takes from one block."""
+
+    into: slice
+    block: range
+    taken: slice
+
+
+class StoreReader:
+    """Host steps read blocks of the store, and put each tile together from those.
+
+    A halo reaches into the chunks all round a tile, and a store decodes a chunk whole. So the tiles share
+    blocks of whole chunks, which are kept until their last use, or until `most_kept` bytes are passed.
+    """
+
+    def __init__(self, store: Store, grid: Grid, boundary: Any, most_kept: int, ahead: int) -> None:
+        self._store, self._grid, self._boundary = store, grid, boundary
+        self._block_shape = _shared_block_shape(grid, store.chunks)
+        nbytes = math.prod(self._block_shape or ()) * store.dtype.itemsize
+        self._most_kept = max(most_kept // nbytes, _FEWEST_KEPT) if self._block_shape else 0
+        self._kept: OrderedDict[Block, Any] = OrderedDict()
+        """The events of their reads, the one that was used last at the end."""
+        self._latest: deque[Any] = deque(maxlen=ahead)
+
+    def upload(self, tile: Verbs[Any], place: Place, buffer: Buffer, after: Sequence[Any]) -> None:
+        stretches = self._grid.stretches(place, self._boundary)
+        shares = [
+            [s for each in axis for s in self._shares(place, a, each)] for a, axis in enumerate(stretches)
+        ]
+        blocks = itertools.product(*(dict.fromkeys(share.block for share in axis) for axis in shares))
+        reads = {block: self._read(tile, block, after) for block in blocks}
+        self._keep(reads, place)
+        constant = self._boundary if _has_constant(place, stretches) else None
+        array, assemble = np.empty(buffer.shape, buffer.dtype), partial(_assemble, shares, reads, constant)
+        self._latest.append(tile.host(assemble, array, after=[*after, *reads.values()], name="assemble tile"))
+        # In turn, or tiles would take the memory that an earlier one needs, and then wait for that one.
+        tile.copy_in(buffer, array, after=[event for event in self._latest if not event.done()])
+
+    def _shares(self, place: Place, axis: int, stretch: Stretch) -> Iterator[_Share]:
+        grid, (into, taken) = self._grid, stretch
+        covered, halo = (grid.part if self._block_shape else place.region)[axis], grid.depth[axis]
+        low, high = max(covered.start - halo, 0), min(covered.stop + halo, grid.shape[axis])
+        first, last = sorted((taken[0], taken[-1]))
+        if first < low or last >= high:  # it has wrapped round
+            low, high = first, last + 1
+        size = self._block_shape[axis] if self._block_shape else high
+        at = into.start
+        while taken:
+            start = taken[0] // size * size
+            block = range(max(start, low), min(start + size, high))
+            count = block.stop - taken[0] if taken.step > 0 else taken[0] - block.start + 1
+            some, taken = taken[:count], taken[count:]
+            yield _Share(slice(at, at + count if taken else into.stop), block, as_slice(some, block.start))
+            at += count
+
+    def _read(self, tile: Verbs[Any], block: Block, after: Sequence[Any]) -> Any:
+        box = tuple(slice(axis.start, axis.stop) for axis in block)
+        return self._kept.pop(block, None) or tile.host(self._store.read, box, after=after, name="read store")
+
+    def _keep(self, reads: dict[Block, Any], place: Place) -> None:
+        for block, event in reads.items():
+            axes = zip(block, place.region, self._grid.part, self._grid.depth, strict=True)
+            if any(tile.stop < min(read.stop + halo, part.stop) for read, tile, part, halo in axes):
+                self._kept[block] = event
+        while len(self._kept) > self._most_kept:
+            self._kept.popitem(last=False)
+
+
+def _shared_block_shape(grid: Grid, chunks: Shape | None) -> Shape | None:
+    """A tile, rounded up to whole chunks. None if each tile may as well read for itself."""
+    if chunks is None:
+        return None
+    decoded = 1.0
+    for tile, chunk, halo, length in zip(grid.chunks, chunks, grid.depth, grid.shape, strict=True):
+        reach = tile + 2 * halo + chunk if tile % chunk else tile + 2 * math.ceil(halo / chunk) * chunk
+        decoded *= min(reach, length) / tile
+    rounded = tuple(math.ceil(tile / chunk) * chunk for tile, chunk in zip(grid.chunks, chunks, strict=True))
+    return rounded if decoded >= _WORTH_KEEPING else None
+
+
+def _has_constant(place: Place, stretches: list[list[Stretch]]) -> bool:
+    covered: Box = tuple(slice(axis[0].into.start, axis[-1].into.stop) for axis in stretches)
+    return shape_of(covered) != place.shape
+
+
+def _assemble(shares: list[list[_Share]], reads: dict[Block, Any], constant: Any, array: Array) -> None:
+    if constant is not None:
+        array[...] = constant
+    for axes in itertools.product(*shares):
+        block = reads[tuple(axis.block for axis in axes)].result()
+        array[tuple(axis.into for axis in axes)] = block[tuple(axis.taken for axis in axes)]
