@@ -19,6 +19,7 @@ SECTIONS = [
     "round_trip",
     "service",
     "matmul",
+    "ops",
     "language_model",
     "mends",
     "estimates",

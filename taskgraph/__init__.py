@@ -1,5 +1,6 @@
 """An async dependency-graph task scheduler for GPU compute, on wgpu."""
 
+from taskgraph import ops
 from taskgraph.api.events import Event
 from taskgraph.api.graphs import Graph
 from taskgraph.api.plans import Plan
@@ -47,6 +48,7 @@ __all__ = [
     "UsageError",
     "WaitTimeoutError",
     "devices",
+    "ops",
 ]
 
 _register_old_names()

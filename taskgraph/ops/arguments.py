@@ -1,0 +1,59 @@
+"""Checks buffers, and brings them into the forms that a kernel can bind."""
+
+from typing import Any
+
+import numpy as np
+
+from taskgraph.errors import UsageError
+from taskgraph.graph.buffers import Buffer
+from taskgraph.graph.verbs import Verbs
+from taskgraph.ops.elements import WIDE, DType
+
+DTYPES = "bool, integers of 8 to 64 bits, float16, float32 and float64"
+_BITS: dict[int, DType] = {size: np.dtype(f"u{min(size, 4)}") for size in (1, 2, 4, 8)}
+
+
+def check(op: str, scope: object, /, **buffers: object) -> None:
+    if not isinstance(scope, Verbs):
+        raise UsageError(f"{op} takes a scheduler, scope or graph first, not {type(scope).__name__}")
+    for name, buffer in buffers.items():
+        if not isinstance(buffer, Buffer):
+            raise UsageError(
+                f"{op} takes a Buffer as {name!r}, not {type(buffer).__name__}: "
+                "use upload() for an array, and give a graph's input a shape and a dtype"
+            )
+        if buffer.dtype not in WIDE:
+            raise UsageError(f"{op} takes {DTYPES}, but {name!r} holds {buffer.dtype}")
+
+
+def check_one_dimension(op: str, name: str, buffer: Buffer) -> None:
+    if buffer.ndim != 1:
+        raise UsageError(f"{op} takes a buffer of one dimension as {name!r}, not the shape {buffer.shape}")
+
+
+def whole(buffer: Buffer) -> Buffer:
+    """The buffer that holds its data. A kernel cannot both read and write one through different bindings."""
+    return buffer.base or buffer
+
+
+def copied(scope: Verbs[Any], buffer: Buffer) -> Buffer:
+    copy = scope.buffer(buffer.shape, buffer.dtype)
+    scope.copy(buffer, copy)
+    return copy
+
+
+def flat(scope: Verbs[Any], buffer: Buffer) -> Buffer:
+    """Its elements in one dimension, without gaps: a view if that can be, or else a copy."""
+    buffer = buffer if buffer.contiguous else copied(scope, buffer)
+    return buffer if buffer.ndim == 1 else buffer.reshape(-1)
+
+
+def as_bits(buffer: Buffer) -> Buffer:
+    """A flat buffer, as an `array<Bits>` of elements.wgsl takes it."""
+    dtype = buffer.dtype
+    return buffer if dtype.kind == "u" and dtype.itemsize < 8 else buffer.view(_BITS[dtype.itemsize])
+
+
+def as_numbers(buffer: Buffer) -> Buffer:
+    """A flat buffer, as an `array<Number>` of numbers.wgsl takes it."""
+    return as_bits(buffer) if buffer.dtype.itemsize < 4 else buffer
