@@ -7,10 +7,9 @@ import numpy as np
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.verbs import Verbs
-from taskgraph.ops.elements import WIDE, DType
+from taskgraph.ops.elements import WIDE
 
 DTYPES = "bool, integers of 8 to 64 bits, float16, float32 and float64"
-_BITS: dict[int, DType] = {size: np.dtype(f"u{min(size, 4)}") for size in (1, 2, 4, 8)}
 
 
 def check(op: str, scope: object, /, **buffers: object) -> None:
@@ -42,18 +41,20 @@ def copied(scope: Verbs[Any], buffer: Buffer) -> Buffer:
     return copy
 
 
-def flat(scope: Verbs[Any], buffer: Buffer) -> Buffer:
-    """Its elements in one dimension, without gaps: a view if that can be, or else a copy."""
-    buffer = buffer if buffer.contiguous else copied(scope, buffer)
-    return buffer if buffer.ndim == 1 else buffer.reshape(-1)
+def contiguous(scope: Verbs[Any], buffer: Buffer) -> Buffer:
+    return buffer if buffer.contiguous else copied(scope, buffer)
 
 
 def as_bits(buffer: Buffer) -> Buffer:
-    """A flat buffer, as an `array<Bits>` of elements.wgsl takes it."""
+    """A contiguous buffer, as an `array<Bits>` of elements.wgsl takes it."""
     dtype = buffer.dtype
-    return buffer if dtype.kind == "u" and dtype.itemsize < 8 else buffer.view(_BITS[dtype.itemsize])
+    if dtype.itemsize == 8:
+        return buffer.reshape(-1).view(np.uint32)
+    if dtype.kind == "f" or dtype == np.int32:
+        return buffer.view(np.uint32 if dtype.itemsize == 4 else np.uint16)
+    return buffer
 
 
 def as_numbers(buffer: Buffer) -> Buffer:
-    """A flat buffer, as an `array<Number>` of numbers.wgsl takes it."""
+    """A contiguous buffer, as an `array<Number>` of numbers.wgsl takes it."""
     return as_bits(buffer) if buffer.dtype.itemsize < 4 else buffer

@@ -10,8 +10,8 @@ from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.kernels import Kernel
 from taskgraph.graph.verbs import Verbs
-from taskgraph.ops.arguments import DTYPES, as_bits, check, copied, flat
-from taskgraph.ops.elements import THREADS, WIDE, DType, described, kernel_for
+from taskgraph.ops.arguments import DTYPES, as_bits, check, contiguous, copied
+from taskgraph.ops.elements import WIDE, DType, described, kernel_for
 from taskgraph.ops.pieces import cut, piece
 
 _PER_THREAD = 8
@@ -27,11 +27,13 @@ def cast(scope: Verbs[Any], x: Buffer, dtype: DTypeLike) -> Buffer:
     if target == x.dtype:
         return copied(scope, x)
     result = scope.buffer(x.shape, target)
-    kernel, source, into = _kernel(x.dtype, target), flat(scope, x), flat(scope, result)
+    kernel, source = _kernel(x.dtype, target), contiguous(scope, x)
     for start, stop in cut(x.size, max(x.dtype.itemsize, target.itemsize)):
         count = stop - start
-        call = kernel(x=as_bits(piece(source, start, stop)), y=as_bits(piece(into, start, stop)), count=count)
-        scope.compute(call, workgroups=-(-count // (THREADS * _PER_THREAD)))
+        call = kernel(
+            x=as_bits(piece(source, start, stop)), y=as_bits(piece(result, start, stop)), count=count
+        )
+        scope.compute(call, threads=-(-count // _PER_THREAD))
     return result
 
 

@@ -4,7 +4,6 @@ NumPy chooses the edges and compares elements with them. For each, a search find
 NumPy would put past it. The device then has only integers to compare.
 """
 
-import numbers
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from taskgraph.errors import UsageError
 from taskgraph.ops.elements import WIDE, DType
 
 Array = NDArray[Any]
+_REAL = (int, float, np.integer, np.floating)
 
 
 class Edges(NamedTuple):
@@ -33,7 +33,7 @@ def edges_of(dtype: DType, bins: int, range: Any) -> Edges:
         low, high = range
     except (TypeError, ValueError):
         low = high = None
-    if not (isinstance(low, numbers.Real) and isinstance(high, numbers.Real)):
+    if not (isinstance(low, _REAL) and isinstance(high, _REAL)):
         raise UsageError(f"histogram's range is two numbers, the lowest and the highest, not {range!r}")
     return _edges(np.dtype("u1") if dtype.kind == "b" else dtype, bins, low, high)
 

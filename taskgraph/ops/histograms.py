@@ -7,7 +7,7 @@ import numpy as np
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.verbs import E, Verbs
-from taskgraph.ops.arguments import as_bits, check, check_one_dimension, copied, flat, whole
+from taskgraph.ops.arguments import as_bits, check, check_one_dimension, contiguous, copied, whole
 from taskgraph.ops.edges import Array, Edges, edges_of
 from taskgraph.ops.elements import THREADS, WORKGROUP_BYTES, kernel_for
 from taskgraph.ops.pieces import cut, piece
@@ -27,8 +27,8 @@ def histogram(scope: Verbs[E], x: Buffer, counts: Buffer, range: tuple[float, fl
     if counts.dtype != np.uint32 or not counts.size:
         raise UsageError(f"histogram's counts are a uint32 for each bin, and at least one; got {counts!r}")
     edges = edges_of(x.dtype, counts.size, range)
-    tally = counts if counts.contiguous else copied(scope, counts)
-    values = flat(scope, copied(scope, x) if whole(x) is whole(tally) else x)
+    tally = contiguous(scope, counts)
+    values = contiguous(scope, copied(scope, x) if whole(x) is whole(tally) else x)
     done: Any = None
     for first, stop in cut(len(edges.starts), edges.starts.itemsize):
         done = _count(scope, values, piece(tally, first, stop), edges, first, done)
@@ -46,12 +46,12 @@ def _count(scope: Verbs[Any], x: Buffer, counts: Buffer, edges: Edges, first: in
     slots, table = _table(scope, starts)
     kernel = kernel_for("histograms.wgsl", "histogram", x.dtype, SLOTS=slots)
     limits = *divmod(lowest, 2**32), *divmod(highest, 2**32)
-    for start, stop in cut(len(x), x.dtype.itemsize):
+    for start, stop in cut(x.size, x.dtype.itemsize):
         words = -(-(stop - start) * min(x.dtype.itemsize, 4) // 4)
         each = min(max(words // (_WORKGROUPS * THREADS) // 4 * 4, _FEWEST_WORDS), _MOST_WORDS)
         job = *limits, stop - start, each, bins, first, edges.low, edges.scale
         call = kernel(x=as_bits(piece(x, start, stop)), counts=counts, table=table, job=job)
-        done = scope.compute(call, workgroups=-(-words // (each * THREADS)) if bins else 0, after=done)
+        done = scope.compute(call, threads=-(-words // each) if bins else 0, after=done)
     return done
 
 

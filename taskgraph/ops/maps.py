@@ -8,7 +8,6 @@ from taskgraph.errors import ShaderError, UsageError
 from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.verbs import E, Verbs
 from taskgraph.ops.arguments import check, whole
-from taskgraph.ops.elements import THREADS
 from taskgraph.ops.map_kernels import PER_THREAD, Argument, Program, program_for
 from taskgraph.ops.pieces import cut, piece
 from taskgraph.ops.statements import as_written, read
@@ -110,24 +109,24 @@ def _declare(scope: Verbs[E], program: Program, buffers: list[Buffer], numbers: 
             copies.append((buffer, buffer := scope.buffer(buffer.shape, buffer.dtype), binding.writes))
         elif binding.writes:
             written.add(id(whole(buffer)))
-        bound.append(buffer if buffer.ndim == 1 else buffer.reshape(-1))
+        bound.append(buffer)
 
     calls = []
-    for start, stop in cut(len(bound[0]), program.itemsize):
+    for start, stop in cut(bound[0].size, program.itemsize):
         parts = {
             binding.name: buffer if binding.is_single else piece(buffer, start, stop)
             for binding, buffer in zip(program.bindings, bound, strict=True)
         }
-        workgroups = -(-(stop - start) // (THREADS * PER_THREAD))
-        calls.append((program.kernel(**parts, given=(stop - start, *numbers)), workgroups))
+        threads = -(-(stop - start) // PER_THREAD)
+        calls.append((program.kernel(**parts, given=(stop - start, *numbers)), threads))
 
     if copies:
-        scope.compute(calls[0][0], workgroups=0)  # so that a type error raises before anything is declared
+        scope.compute(calls[0][0], threads=0)  # so that a type error raises before anything is declared
     for buffer, copy, _ in copies:
         scope.copy(buffer, copy)
     done: Any = None
-    for call, workgroups in calls:
-        done = scope.compute(call, workgroups=workgroups, after=done)
+    for call, threads in calls:
+        done = scope.compute(call, threads=threads, after=done)
     for buffer, copy, writes in copies:
         if writes:
             done = scope.copy(copy, buffer, after=done)

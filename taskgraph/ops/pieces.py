@@ -1,4 +1,4 @@
-"""Cuts flat buffers into pieces that one binding can hold."""
+"""Cuts contiguous buffers into pieces that one binding can hold. Positions count elements, in C order."""
 
 from taskgraph.graph.buffers import Buffer
 
@@ -15,17 +15,22 @@ def capacity(itemsize: int) -> int:
 
 def cut(count: int, itemsize: int, multiple: int = ALIGNED) -> list[tuple[int, int]]:
     """The starts and stops of the pieces. Even no elements make a piece, so that there is a last node."""
-    if count <= (most := capacity(itemsize)):
+    if count <= (most := BINDING_BYTES // itemsize):
         return [(0, count)]
     step = max(most // multiple, 1) * multiple
     return [(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def piece(buffer: Buffer, start: int, stop: int) -> Buffer:
-    return buffer if not start and stop >= len(buffer) else buffer[start:stop]
+    """A kernel takes any shape as a flat array, so the whole needs no view."""
+    if not start and stop >= buffer.size:
+        return buffer
+    return (buffer if buffer.ndim == 1 else buffer.reshape(-1))[start:stop]
 
 
 def window(buffer: Buffer, start: int, stop: int) -> tuple[Buffer, int]:
-    """A piece around any run of elements, up to `2 * ALIGNED` longer, and where they begin in it."""
+    """A piece around any run of elements, and where they begin in it. They need `2 * ALIGNED` to spare."""
+    if buffer.nbytes <= BINDING_BYTES:
+        return buffer, start
     skipped = start % ALIGNED
     return piece(buffer, start - skipped, stop + -stop % ALIGNED), skipped

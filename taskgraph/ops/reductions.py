@@ -8,7 +8,7 @@ import numpy as np
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.verbs import Verbs
-from taskgraph.ops.arguments import check, flat
+from taskgraph.ops.arguments import check, contiguous
 from taskgraph.ops.casts import narrowed
 from taskgraph.ops.elements import DType
 from taskgraph.ops.passes import Box, reduced
@@ -21,7 +21,7 @@ def sum(scope: Verbs[Any], x: Buffer, axis: int | None = None) -> Buffer:
     """
     check("sum", scope, x=x)
     box, shape = _around_axis("sum", x, axis)
-    return as_sum(scope, reduced(scope, "sum", [flat(scope, x)], box, shape), x.dtype)
+    return as_sum(scope, reduced(scope, "sum", [contiguous(scope, x)], box, shape), x.dtype)
 
 
 def dot(scope: Verbs[Any], x: Buffer, y: Buffer) -> Buffer:
@@ -31,7 +31,7 @@ def dot(scope: Verbs[Any], x: Buffer, y: Buffer) -> Buffer:
         raise UsageError(
             f"dot takes buffers of one shape and dtype, not {x.dtype} {x.shape} and {y.dtype} {y.shape}"
         )
-    total = reduced(scope, "sum", [flat(scope, x), flat(scope, y)], Box(1, x.size, 1), ())
+    total = reduced(scope, "sum", [contiguous(scope, x), contiguous(scope, y)], (1, x.size, 1), ())
     return as_sum(scope, total, x.dtype)
 
 
@@ -53,19 +53,19 @@ def as_sum(scope: Verbs[Any], wide: Buffer, dtype: DType) -> Buffer:
 def _extreme(op: str, scope: Verbs[Any], x: Buffer, axis: int | None) -> Buffer:
     check(op, scope, x=x)
     box, shape = _around_axis(op, x, axis)
-    if not box.length:
+    if not box[1]:
         along = "" if axis is None else f" along axis {axis}"
         raise UsageError(f"{op} needs at least one element, but the shape {x.shape} has none{along}")
-    return narrowed(scope, reduced(scope, op, [flat(scope, x)], box, shape), x.dtype)
+    return narrowed(scope, reduced(scope, op, [contiguous(scope, x)], box, shape), x.dtype)
 
 
 def _around_axis(op: str, x: Buffer, axis: int | None) -> tuple[Box, tuple[int, ...]]:
     """Also the shape of the result."""
     if axis is None:
-        return Box(1, x.size, 1), ()
+        return (1, x.size, 1), ()
     if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
         raise UsageError(f"{op} takes one axis, as an int, or None for all; got {axis!r}")
     if not -x.ndim <= axis < x.ndim:
         raise UsageError(f"{op} got axis {axis}, but the shape {x.shape} has no such axis")
     before, (length, *after) = x.shape[:axis], x.shape[axis:]
-    return Box(math.prod(before), length, math.prod(after)), (*before, *after)
+    return (math.prod(before), length, math.prod(after)), (*before, *after)

@@ -8,9 +8,9 @@ from typing import Any
 
 from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.verbs import Verbs
-from taskgraph.ops.arguments import as_numbers, check, check_one_dimension, flat
+from taskgraph.ops.arguments import as_numbers, check, check_one_dimension, contiguous
 from taskgraph.ops.elements import THREADS, WIDE, WORKGROUP_BYTES, kernel_for
-from taskgraph.ops.passes import Box, reduce_spans
+from taskgraph.ops.passes import reduce_spans
 from taskgraph.ops.pieces import cut, piece
 from taskgraph.ops.reductions import as_sum
 
@@ -19,7 +19,7 @@ def cumsum(scope: Verbs[Any], x: Buffer) -> Buffer:
     """A new buffer with the running sums of a buffer of one dimension, in the dtype that `sum` gives."""
     check("cumsum", scope, x=x)
     check_one_dimension("cumsum", "x", x)
-    return as_sum(scope, _scanned(scope, flat(scope, x)), x.dtype)
+    return as_sum(scope, _scanned(scope, contiguous(scope, x)), x.dtype)
 
 
 def _scanned(scope: Verbs[Any], x: Buffer) -> Buffer:
@@ -30,7 +30,7 @@ def _scanned(scope: Verbs[Any], x: Buffer) -> Buffer:
     kernel = kernel_for("scans.wgsl", "scan", x.dtype, PER_THREAD=f"{per_thread}u")
     carries = scope.buffer(max(-(-count // block), 1), dtype)
     if count > block:
-        reduce_spans(scope, "sum", [x], Box(1, count, 1), block, carries)
+        reduce_spans(scope, "sum", [x], (1, count, 1), block, carries)
         carries = _scanned(scope, carries)
     result = scope.buffer(count, dtype)
     for start, stop in cut(count, dtype.itemsize, block):

@@ -12,7 +12,7 @@ from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.kernels import Kernel
 from taskgraph.graph.verbs import Verbs
-from taskgraph.ops.arguments import as_bits, check, check_one_dimension, flat
+from taskgraph.ops.arguments import as_bits, check, check_one_dimension, contiguous
 from taskgraph.ops.casts import narrowed
 from taskgraph.ops.elements import THREADS, WIDE, WORKGROUP_BYTES, DType, kernel_for
 from taskgraph.ops.pieces import cut, piece
@@ -22,7 +22,7 @@ def sort(scope: Verbs[Any], x: Buffer) -> Buffer:
     """A new buffer with the elements of a buffer of one dimension in order. Stable, with NaNs last."""
     check("sort", scope, x=x)
     check_one_dimension("sort", "x", x)
-    runs = _Sorter(scope, x.dtype, has_indices=False).sorted(flat(scope, x))
+    runs = _Sorter(scope, x.dtype, has_indices=False).sorted(contiguous(scope, x))
     return narrowed(scope, _joined(scope, [run.values for run in runs]), x.dtype)
 
 
@@ -32,7 +32,7 @@ def argsort(scope: Verbs[Any], x: Buffer) -> Buffer:
     check_one_dimension("argsort", "x", x)
     if len(x) > 2**32:
         raise UsageError(f"argsort gives uint32, which cannot index {len(x):,} elements")
-    runs = _Sorter(scope, x.dtype, has_indices=True).sorted(flat(scope, x))
+    runs = _Sorter(scope, x.dtype, has_indices=True).sorted(contiguous(scope, x))
     return _joined(scope, [run.indices for run in runs if run.indices])
 
 
