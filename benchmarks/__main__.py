@@ -13,6 +13,7 @@ import taskgraph as tg
 
 SECTIONS = [
     "main_job",
+    "volume",
     "chunk_loop",
     "heavy_kernel",
     "launches",

@@ -10,15 +10,18 @@ import threading
 import dask
 import dask.array as da
 import distributed
+import h5py
 import numpy as np
 import psutil
 import pytest
+import zarr
 from scipy import ndimage
 
 import taskgraph as tg
 from taskgraph.cluster import Cluster
 from taskgraph.cluster.seats import adapters_to_use
 from tests.kernels import add_one, scale
+from tests.tiles import support as tiles
 
 N = 1000
 LIMIT = 4 << 20
@@ -234,6 +237,45 @@ def test_a_wrong_graph_for_blocks_is_refused(cluster, graph, message):
 def test_blocks_may_change_their_dtype(cluster):
     zeros = cluster.map_blocks(outputs_graph((4, "i4")), {"x": da.ones(8, chunks=4)}, dtype="i4")
     np.testing.assert_array_equal(zeros.compute(), np.zeros(8, "i4"), strict=True)
+
+
+def test_workers_write_tiles_that_share_chunks_of_zarr(cluster, tmp_path):
+    array, correlate = tiles.numbers((60, 90)), tiles.correlate
+
+    def function(tile, x):
+        (tmp_path / f"process {os.getpid()}").touch()
+        return correlate(tile, x)
+
+    source = zarr.create_array(tmp_path / "in", data=array, chunks=(16, 16))
+    out = zarr.create_array(tmp_path / "out", shape=array.shape, dtype="i4", chunks=(15, 30))
+    result = cluster.map_tiles(function, source, out, chunks=(10, 15), depth=2, boundary="wrap").result()
+    assert np.array_equal([out[...], result[...]], [tiles.correlated(array, 2, "wrap")] * 2)
+    processes = {int(path.name.split()[1]) for path in tmp_path.glob("process *")}
+    assert processes == set(cluster.client.run(os.getpid).values())
+
+
+def test_tiles_from_hdf5_and_memory_to_a_memmap_and_to_new_arrays(cluster, tmp_path):
+    array, correlate = tiles.numbers((20, 30)), tiles.correlate
+    mapped = np.lib.format.open_memmap(tmp_path / "out.npy", "w+", "i4", (30, 21))
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        dataset = file.create_dataset("x", data=array)
+        cluster.map_tiles(correlate, dataset, mapped.T[:0:-1], chunks=10, depth=1).result()
+        both = cluster.map_tiles(
+            lambda tile, x, y: (correlate(tile, y), x), (dataset, -array), chunks=12, depth=1
+        )
+        assert np.array_equal(both.result(), [-tiles.correlated(array, 1), array])
+        for out, message in [
+            (dataset, "one process"),
+            (array.copy(), "copies"),
+            (zarr.array(array), "copies"),
+        ]:
+            with pytest.raises(tg.UsageError, match=message):
+                cluster.map_tiles(correlate, array, out)
+    assert np.array_equal(mapped.T[:0:-1], tiles.correlated(array, 1)) and not mapped[:, 0].any()
+    with pytest.raises(tg.UsageError, match="cannot be the source"):
+        cluster.map_tiles(correlate, mapped, mapped)
+    with pytest.raises(tg.NodeError, match="ZeroDivisionError"):
+        cluster.map_tiles(lambda tile, x: 1 / 0, array).result()
 
 
 def test_mistakes_are_refused_at_the_call(cluster):

@@ -5,7 +5,7 @@
 
 import uuid
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from types import TracebackType
@@ -18,9 +18,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 import taskgraph as tg
+from taskgraph.cluster import tiles
 from taskgraph.cluster.blocks import map_blocks
 from taskgraph.cluster.seats import adapters_to_use, clear_seats
 from taskgraph.cluster.worker import Build, Constant, Resident, Session, recipe_of, run_graph, stats_of
+from taskgraph.tiles.job import Job
+from taskgraph.units import parse_limit
 
 Run: TypeAlias = "distributed.Future[dict[str, Any]]"
 
@@ -43,11 +46,11 @@ class Cluster:
         device: str | None = None,
         memory_limit: int | str | None = None,
     ) -> None:
-        _check_options(client, workers, device, memory_limit)
+        _check_options(client, workers, device)
         self._session = f"taskgraph-{uuid.uuid4().hex}"
         self._runs: weakref.WeakSet[Run] = weakref.WeakSet()
         self._readers: dict[Constant, weakref.WeakSet[Run]] = {}
-        self._closed = False
+        self._closed, self._memory_limit = False, parse_limit(memory_limit)
         with ExitStack() as stack:
             self._client = client or _start_local(
                 stack, workers or len(adapters_to_use(tg.devices(), device))
@@ -116,6 +119,23 @@ class Cluster:
             )
         return map_blocks(self._session, recipe_of(graph), self._checked(inputs), depth, boundary, dtype)
 
+    def map_tiles(
+        self,
+        function: Callable[..., Any],
+        source: Any,
+        out: Any = None,
+        *,
+        chunks: int | Sequence[int | None] | None = None,
+        depth: int | Sequence[int] = 0,
+        boundary: str | complex = "reflect",
+    ) -> "distributed.Future[Any]":
+        """As a scheduler's `map_tiles`, but the workers share the tiles, and read and write the stores."""
+        self._check_open()
+        job = Job(function, source, out, chunks, depth, boundary, self._memory_limit)
+        future: distributed.Future[Any] = tiles.submit(self._client, self._session, job, function, boundary)
+        self._runs.add(future)
+        return future
+
     def stats(self) -> dict[str, tg.Stats]:
         """The counters of each live worker's scheduler, by the worker's address."""
         self._check_open()
@@ -175,7 +195,7 @@ class Cluster:
         self._client.run_on_scheduler(clear_seats, self._session)
 
 
-def _check_options(client: object, workers: object, device: object, memory_limit: int | str | None) -> None:
+def _check_options(client: object, workers: object, device: object) -> None:
     """Before any process is started."""
     if client is not None:
         if not isinstance(client, distributed.Client):
@@ -188,7 +208,6 @@ def _check_options(client: object, workers: object, device: object, memory_limit
         raise tg.UsageError(f"workers= is a number of processes, at least 1; got {workers!r}")
     if not isinstance(device, str | None):
         raise tg.UsageError(f"on a cluster, device= is part of an adapter's name, not {device!r}")
-    tg.Graph().compile(memory_limit=memory_limit)
 
 
 def _start_local(stack: ExitStack, workers: int) -> distributed.Client:

@@ -103,17 +103,16 @@ class Session(distributed.WorkerPlugin):
         return work.compile(memory_limit=self._memory_limit) if isinstance(work, tg.Graph) else work
 
 
-def recipe_of(work: tg.Graph | tg.Plan | Build) -> bytes:
+def recipe_of(work: object, what: str = "the graph") -> bytes:
     """Pickled here, so that a worker can recognise it without loading and compiling it again."""
     try:
         recipe: bytes = cloudpickle.dumps(work)
     except (TypeError, pickle.PicklingError) as error:
-        raise tg.UsageError(f"the graph cannot be sent to the workers: {error}") from error
+        raise tg.UsageError(f"{what} cannot be sent to the workers: {error}") from error
     return recipe
 
 
-def run_graph(session: str, recipe: bytes, inputs: Mapping[str, Any], shape: Shape = ()) -> dict[str, Any]:
-    """The body of every task. `shape` is for a recipe that is a function."""
+def session_here(session: str) -> Session:
     try:
         plugins = distributed.get_worker().plugins
     except ValueError:
@@ -121,17 +120,23 @@ def run_graph(session: str, recipe: bytes, inputs: Mapping[str, Any], shape: Sha
     state = plugins.get(session)
     if not isinstance(state, Session):
         raise tg.UsageError("the Cluster that declared this work is closed, or has other workers")
+    return state
+
+
+def run_graph(session: str, recipe: bytes, inputs: Mapping[str, Any], shape: Shape = ()) -> dict[str, Any]:
+    """The body of a task. `shape` is for a recipe that is a function."""
+    state = session_here(session)
     gpu, plan = state.scheduler(), state.plan(recipe, shape)
 
     def on_device(name: str, constant: Constant) -> tg.Buffer:
-        resident = plugins.get(constant._key)
+        resident = distributed.get_worker().plugins.get(constant._key)
         if not isinstance(resident, Resident):
             raise tg.UsageError(f"input {name!r}: the constant has been freed")
         if name in plan.written_inputs:
             raise tg.UsageError(f"input {name!r} is a constant, and the graph writes it: copy it first")
         return resident.buffer_on(gpu, name)
 
-    with _portable_errors():
+    with portable_errors():
         constants = {name: on_device(name, v) for name, v in inputs.items() if isinstance(v, Constant)}
         # A scope of its own keeps one task's failure and memory apart from the other threads'.
         with gpu.scope() as scope:
@@ -145,7 +150,7 @@ def stats_of(session: str, dask_worker: distributed.Worker) -> tg.Stats | None:
 
 
 @contextmanager
-def _portable_errors() -> Iterator[None]:
+def portable_errors() -> Iterator[None]:
     """Dask sends a bare `Exception` in place of an error whose cause does not pickle."""
     try:
         yield

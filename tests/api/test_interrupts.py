@@ -57,6 +57,7 @@ ACTIONS |= {
     "copy_out": lambda gpu, x: gpu.copy_out(x).result(PATIENCE),
     "copy_out to an array": lambda gpu, x: gpu.copy_out(x, np.empty(8, "f4")[::2]),
     "copy_out to a function": lambda gpu, x: gpu.copy_out(x, np.sum),
+    "map_tiles": lambda gpu, x: gpu.map_tiles(lambda tile, y: y, ramp(4), chunks=2).result(PATIENCE),
     "fill": lambda gpu, x: gpu.fill(x[1:2], 1),
     "free": lambda gpu, x: gpu.free(doubled(gpu, x)),
     "host": lambda gpu, x: gpu.copy_in(x, a := ramp(4), after=gpu.host(np.add, gpu.copy_out(x), 1, a)),
