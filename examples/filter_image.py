@@ -17,7 +17,6 @@ them. Only types wider than 32 bits are converted on the host. image_files/ read
 """
 
 import argparse
-import itertools
 import math
 import sys
 import time
@@ -57,36 +56,44 @@ SHADER = Path(__file__).with_suffix(".wgsl")
 MiB = 1 << 20
 LARGEST_SIGMA = 10
 """Its halo still leaves room in a tile under the smallest memory limit."""
-MOST_WORKGROUPS = 65_535
-"""Along one axis of a grid, on every device."""
 
 
-# Tiles
+# The filter
 
 
-class Span(NamedTuple):
-    """A tile along one axis: what it computes, and what it reads, which adds the halo."""
+def sharpen(
+    gpu: tg.Scheduler, source: Picture, target: Picture, sigma: float, amount: float, progress: bool = True
+) -> None:
+    radius = int(4 * sigma + 0.5)
+    bell = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    weights = gpu.upload((bell / bell.sum()).astype(np.float32), name="weights")
+    overflowed = gpu.buffer(1, np.uint32, name="overflowed")
+    source, target = _as_stored(source, target)
+    image, out, nodata = _for_the_device(source, target)
+    blur_columns, sharpen_rows, sums = _kernels(image.dtype.newbyteorder("="), nodata)
+    raw = f"u{image.dtype.itemsize}"  # the kernels take every type as its bits
 
-    inner: slice
-    outer: slice
+    def sharpen_tile(tile: tg.Tile, x: tg.Buffer) -> tg.Buffer:
+        (height, width, depth), row = x[tile.inner].shape, x[0].size
+        colours = depth - (source.alpha and tile.region[2].stop == image.shape[2])
+        layout = {"size": (row, len(x)), "corner": (radius * depth, radius), "inner": (width * depth, height)}
+        layout |= {"depth": depth, "colours": colours, "amount": amount}
+        blurred = tile.buffer((height, row, sums), np.float32)
+        sharp = tile.buffer((height, width, depth), raw)
+        shared = {"tile": layout, "weights": weights, "pixels": x.view(raw), "blurred": blurred}
+        tile.compute(blur_columns(**shared), threads=(math.ceil(x[0].nbytes / 4), height))
+        tile.compute(sharpen_rows(**shared, sharp=sharp, overflowed=overflowed), threads=sharp.size)
+        return sharp.view(x.dtype)
 
+    tiles = {"chunks": (None, None, 1 if _is_planar(source) else None), "depth": (radius, radius, 0)}
+    gpu.map_tiles(sharpen_tile, image, out, **tiles, boundary="nearest", progress=progress).result()
 
-class Tile(NamedTuple):
-    rows: Span
-    columns: Span
-    channels: Span
-
-    @property
-    def inner(self) -> tuple[slice, ...]:
-        return tuple(span.inner for span in self)
-
-    @property
-    def outer(self) -> tuple[slice, ...]:
-        return tuple(span.outer for span in self)
+    if image.dtype.name == "float16" and gpu.copy_out(overflowed).result()[0]:
+        raise ImageError("some values are too large for float16")
 
 
 def _as_stored(source: Picture, target: Picture) -> tuple[Picture, Picture]:
-    """Both, flipped and transposed so that the source's rows run forwards in memory.
+    """Both, flipped and transposed so that the source's rows run forwards in memory, and are quick to copy.
 
     The filter is symmetric, so its result is the same.
     """
@@ -101,133 +108,41 @@ def _as_stored(source: Picture, target: Picture) -> tuple[Picture, Picture]:
     return turned(source), turned(target)
 
 
+def _is_planar(picture: Picture) -> bool:
+    """Whether each channel is stored apart, so that a tile of several would be interleaved on the host."""
+    _, between_pixels, between_channels = _distances(picture.channels())
+    return between_channels > between_pixels
+
+
 def _distances(image: Array) -> list[float]:
     """The bytes between neighbours along each axis. An axis of length one has any stride, so it goes last."""
     return [abs(step) if n > 1 else math.inf for n, step in zip(image.shape, image.strides, strict=True)]
 
 
-def _most_samples(gpu: tg.Scheduler, dtype: np.dtype[Any]) -> int:
-    """How many values a tile may hold, with its halo."""
-    binding = min(adapter.limits["max-storage-buffer-binding-size"] for adapter in gpu.devices)
-    most = min(binding // 8, MOST_WORKGROUPS * _kernels(dtype)[1].workgroup_size[0])
-    if gpu.memory_limit is None:
-        return most
-    # Staging takes up to half of the limit, and two tiles share the rest, so that their work overlaps.
-    # A tile has a buffer each way, and one of floats between its kernels.
-    return min(most, gpu.memory_limit // 4 // (2 * dtype.itemsize + 8))
-
-
-def _cut(image: Array, radius: int, samples: int) -> tuple[list[Span], list[Span], list[Span]]:
-    """Strips of the whole width and of all channels where those fit, since they are contiguous."""
-    height, width, depth = image.shape
-    longest_row, most_rows = 32 * MOST_WORKGROUPS, 8 * MOST_WORKGROUPS  # the grid of blur_columns
-
-    _, between_pixels, between_channels = _distances(image)
-    if between_channels > between_pixels:  # each channel is stored as a plane
-        deep = 1
-    else:  # channels are parted only if the halo would otherwise be most of a tile
-        least_down, least_across = (min(length, 4 * radius + 1) for length in (height, width))
-        deep = max(1, min(depth, samples // (least_down * least_across), longest_row // least_across))
-
-    area = samples // deep
-    down = min(height, 8 * radius + 1, math.isqrt(area))  # at this height, the halo is a quarter of a strip
-    across = min(width, area // down, longest_row // deep)
-    down = min(area // across, most_rows)
-    return _spans(height, down, radius), _spans(width, across, radius), _spans(depth, deep, 0)
-
-
-def _spans(length: int, longest: int, radius: int) -> list[Span]:
-    step = length if length <= longest else max(longest - 2 * radius, 1)
-    return [
-        Span(slice(at, min(at + step, length)), slice(max(at - radius, 0), min(at + step + radius, length)))
-        for at in range(0, length, step)
-    ]
-
-
-# The filter
-
-
-def sharpen(
-    gpu: tg.Scheduler, source: Picture, target: Picture, sigma: float, amount: float, progress: bool = True
-) -> None:
-    radius = int(4 * sigma + 0.5)
-    bell = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-    weights = gpu.upload((bell / bell.sum()).astype(np.float32), name="weights")
-
-    source, target = _as_stored(source, target)
-    image = source.channels()
-    stored = image.dtype.newbyteorder("=")
-    on_host = stored.itemsize > 4 or stored != target.pixels().dtype.newbyteorder("=")
-    dtype = np.dtype(np.float32) if on_host else stored
-    nodata = None if on_host else source.nodata
-    blur_columns, sharpen_rows = _kernels(dtype, None if nodata is None else int(_bits(np.array(nodata))))
-    sums = 2 if dtype.kind == "f" or nodata is not None else 1
-    narrowed = Narrowed(source)
-    widened = Widened(narrowed, target)
-    can_overflow = dtype == np.float16
-
-    def declare(scope: tg.Scope, tile: Tile) -> tg.Event:
-        height, width, depth = (axis.stop - axis.start for axis in tile.outer)
-        inner_height, inner_width, _ = (axis.stop - axis.start for axis in tile.inner)
-        top, left, _ = (span.inner.start - span.outer.start for span in tile)
-        colours = depth - (source.alpha and tile.channels.inner.stop == image.shape[2])
-        layout = {
-            "size": (width * depth, height),
-            "corner": (left * depth, top),
-            "inner": (inner_width * depth, inner_height),
-            "depth": depth,
-            "colours": colours,
-            "amount": amount,
-        }
-        pixels = scope.buffer((height, width, depth), f"u{dtype.itemsize}")
-        blurred = scope.buffer((inner_height, width, depth, sums), np.float32)
-        sharp = scope.buffer((inner_height, inner_width, depth), pixels.dtype)
-        overflowed = scope.buffer(1, np.uint32)  # one for all tiles would make each wait for the last
-        shared = {"tile": layout, "weights": weights, "pixels": pixels, "blurred": blurred}
-
-        def convert_in(staged: Array) -> None:
-            staged.view(dtype)[...] = narrowed[tile.outer]
-
-        def convert_out(staged: Array) -> None:
-            widened[tile.inner] = staged.view(dtype)
-
-        scope.copy_in(pixels, convert_in if on_host else _bits(source.pixels()[tile.outer]))
-        words = math.ceil(width * depth * dtype.itemsize / 4)
-        scope.compute(blur_columns(**shared), threads=(words, inner_height))
-        scope.compute(sharpen_rows(**shared, sharp=sharp, overflowed=overflowed), threads=sharp.size)
-        # Not at the scope's end, so that the next tile has the memory while this one is copied out.
-        scope.free(pixels)
-        scope.free(blurred)
-        written = scope.copy_out(sharp, convert_out if on_host else _bits(target.pixels()[tile.inner]))
-        return scope.copy_out(overflowed) if can_overflow else written
-
-    axes = _cut(image, radius, _most_samples(gpu, dtype))
-    pause = 0.1 if sys.stderr.isatty() else 2  # a log keeps every drawing of the bar
-    with (
-        tqdm(total=math.prod(map(len, axes)), unit="tile", mininterval=pause, disable=not progress) as bar,
-        gpu.map(declare, itertools.starmap(Tile, itertools.product(*axes))) as results,
-    ):
-        for result in results:
-            if can_overflow and result[0]:
-                raise ImageError(f"some values are too large for {dtype.name}")
-            bar.update()
+def _for_the_device(source: Picture, target: Picture) -> tuple[Array | Narrowed, Array | Widened, int | None]:
+    """What to read and to write, and the bits of the nodata value if the kernels will meet it."""
+    image, out = source.channels(), target.channels()
+    if image.itemsize > 4 or image.dtype.name != out.dtype.name:
+        narrowed = Narrowed(source)
+        return narrowed, Widened(narrowed, target), None
+    return image, out, None if source.nodata is None else int(source.nodata.view(f"u{image.itemsize}"))
 
 
 @cache
-def _kernels(dtype: np.dtype[Any], nodata_bits: int | None = None) -> tuple[tg.Kernel, tg.Kernel]:
-    constants = {"BITS": 8 * dtype.itemsize, "SIGNED": dtype.kind == "i", "FLOAT": dtype.kind == "f"}
-    constants |= {
+def _kernels(dtype: np.dtype[Any], nodata: int | None) -> tuple[tg.Kernel, tg.Kernel, int]:
+    """The two passes, and how many sums the first leaves for each sample."""
+    constants = {
+        "BITS": 8 * dtype.itemsize,
+        "SIGNED": dtype.kind == "i",
+        "FLOAT": dtype.kind == "f",
         "BOOLEAN": dtype.kind == "b",
-        "HAS_NODATA": nodata_bits is not None,
-        "NODATA": nodata_bits or 0,
+        "HAS_NODATA": nodata is not None,
+        "NODATA": nodata or 0,
     }
+    # Tiles that all write one flag have to take turns, so only the type that needs it does.
     kernel = partial(tg.Kernel, SHADER, constants=constants, defines={"REPORT_OVERFLOW": dtype == np.float16})
-    return kernel(entry_point="blur_columns"), kernel(entry_point="sharpen_rows")
-
-
-def _bits(values: Array) -> Array:
-    """The same memory as unsigned integers, which a kernel can bind as words."""
-    return values.view(f"{values.dtype.byteorder}u{values.itemsize}")
+    has_holes = constants["FLOAT"] or constants["HAS_NODATA"]
+    return kernel(entry_point="blur_columns"), kernel(entry_point="sharpen_rows"), 2 if has_holes else 1
 
 
 def compare_with_scipy(source: Picture, target: Picture, sigma: float, amount: float) -> float:

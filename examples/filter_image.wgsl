@@ -127,7 +127,7 @@ fn to_half(value: f32) -> u32 {
     return sign_bit | min(rounded, 0x7c00u);
 }
 
-// Kernels. A halo stops at the image's edge, so to clamp to the tile is to repeat that edge.
+// Kernels. A tile has its whole halo, also at the image's edges, so no tap falls outside it.
 
 // A thread takes one word's worth of a row. Columns go first because their taps are far apart in memory,
 // and packed samples are the fewest bytes to fetch.
@@ -137,12 +137,10 @@ fn blur_columns(@builtin(global_invocation_id) id: vec3u) {
     let x = id.x * per_word;
     if x >= tile.size.x || id.y >= tile.inner.y { return; }
     let taps = arrayLength(&weights);
-    let radius = taps / 2u;
     var sums = vec4f(0.0);
     var shares = vec4f(0.0);
     for (var tap = 0u; tap < taps; tap++) {
-        let y = min(max(tile.corner.y + id.y + tap, radius) - radius, tile.size.y - 1u);
-        let word = word_at(y * tile.size.x + x);
+        let word = word_at((id.y + tap) * tile.size.x + x);
         var values = vec4f(decode(word), 0.0, 0.0, 0.0);
         if BITS == 16u { values.y = decode(word >> 16u); }
         if BITS == 8u { values = vec4f(values.x, decode(word >> 8u), decode(word >> 16u), decode(word >> 24u)); }
@@ -174,25 +172,23 @@ fn sharpened(index: u32) -> u32 {
     if channel >= tile.colours || (HOLES && is_hole(stored)) { return stored; }
 
     let taps = arrayLength(&weights);
-    let first = i32(y * tile.size.x + channel);
-    let last = first + i32(tile.size.x - tile.depth);
-    var at = i32(y * tile.size.x + x) - i32(taps / 2u * tile.depth);
+    var at = y * tile.size.x + x - tile.corner.x;
     var sum = 0.0;
     var share = 0.0;
     for (var tap = 0u; tap < taps; tap++) {
-        let near = clamp(at, first, last);
         if HOLES {
-            sum += weights[tap] * blurred[2 * near];
-            share += weights[tap] * blurred[2 * near + 1];
+            sum += weights[tap] * blurred[2u * at];
+            share += weights[tap] * blurred[2u * at + 1u];
         } else {
-            sum += weights[tap] * blurred[near];
+            sum += weights[tap] * blurred[at];
         }
-        at += i32(tile.depth);
+        at += tile.depth;
     }
     if HOLES { sum /= share; }
     let pixel = decode(stored);
     let value = pixel + tile.amount * (pixel - sum);
-    if BITS == 32u && (tile.amount == 0.0 || value == pixel) { return stored; }  // it may have more bits than a float
+    // An integer of 32 bits may have more of them than a float.
+    if BITS == 32u && (tile.amount == 0.0 || value == pixel) { return stored; }
     let result = encode(value);
     return select(result, beside_nodata(stored), is_nodata(result));
 }

@@ -1,6 +1,6 @@
 import itertools
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -97,30 +97,17 @@ def test_every_order_travels_as_it_is_stored(small_gpu, monkeypatch, axes, down,
 
     monkeypatch.setattr(tg.Scope, "copy_in", record)
     assert_sharpened(sharpened(small_gpu, image, alpha=True), image, alpha=True)
-    assert len(sent) > 1
-    assert all(np.shares_memory(tile, image) and tile[0].flags.c_contiguous for tile in sent)
+    assert all(np.shares_memory(part, image) for part in sent)
+    tiles = [part for part in sent if all(part.strides[:2])]  # the rest repeat an edge
+    assert len(tiles) > 1
+    assert all(tile[0].flags.c_contiguous for tile in tiles)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f4", "i8"])
-@pytest.mark.parametrize(("shape", "sigma"), [((41, 39, 45), 2), ((3, 3, 9001), 2), ((170, 165, 2), 10)])
+@pytest.mark.parametrize(("shape", "sigma"), [((41, 39, 45), 2), ((3, 3, 301), 2), ((170, 165, 2), 10)])
 def test_channels_that_do_not_fit_one_tile(small_gpu, dtype, shape, sigma):
     image = noise(shape, dtype)
     assert_sharpened(sharpened(small_gpu, image, True, sigma), image, True, sigma)
-
-
-@pytest.mark.parametrize("limit", ["1MiB", "256MiB", None])
-@pytest.mark.parametrize("dtype", ["u1", "f4"])
-def test_tiles_of_any_shape_fit_the_device(limit, dtype):
-    shapes = [(16384, 16384, 3), (1, 10**7, 1), (10**7, 2, 1), (2, 2, 10**7), (200, 200, 999), (150, 9999, 4)]
-    with tg.Scheduler(memory_limit=limit) as gpu:
-        samples = filter_image._most_samples(gpu, np.dtype(dtype))
-    blur_columns, sharpen_rows = filter_image._kernels(np.dtype(dtype))
-    for shape, radius in itertools.product(shapes, [0, 8, 40]):
-        axes = filter_image._cut(np.broadcast_to(np.uint8(0), shape), radius, samples)
-        height, width, depth = (max(span.outer.stop - span.outer.start for span in axis) for axis in axes)
-        assert height * width * depth <= samples <= 65535 * sharpen_rows.workgroup_size[0]
-        assert width * depth <= 65535 * blur_columns.workgroup_size[0]
-        assert height <= 65535 * blur_columns.workgroup_size[1]
 
 
 def test_every_half_float_survives_the_device(small_gpu):
@@ -244,27 +231,26 @@ def test_a_wrong_result_fails_the_check():
         filter_image.compare_with_scipy(unchanged, unchanged, 2, 1)
 
 
-def test_npy_files_are_never_in_memory_whole():
-    """Run as a script and without imagecodecs, which tests those too for the price of one process."""
-    size = 128 << 20
-    for dtype in "f4", "f8":
-        np.save(f"small-{dtype}.npy", noise((300, 4096), dtype))
-        rows = size // 4096 // np.dtype(dtype).itemsize
-        np.lib.format.open_memmap(f"large-{dtype}.npy", "w+", dtype, (rows, 4096))
+def test_as_a_script_only_a_deep_png_needs_imagecodecs(monkeypatch):
     Image.fromarray(noise((20, 30, 3))).save("in.png")
     np.save("deep.npy", noise((20, 30, 3), "u2"))
-    program = f"""if True:
-        import re, runpy, sys
-        sys.modules["imagecodecs"] = None
-        main = runpy.run_path({filter_image.__file__!r})["main"]
-        for name in "small-f4.npy", "small-f8.npy", "large-f4.npy", "large-f8.npy":
-            main([name, "out.npy", "--memory-limit", "16MiB", "--sigma", "0.3"])
-            print(re.search("VmHWM.*", open("/proc/self/status").read())[0])
-        main(["in.png", "out.tif"])
-        main(["deep.npy", "out.png"])
-        """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stderr.splitlines()[-1].startswith("error: a 16-bit PNG needs imagecodecs")
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    main = runpy.run_path(filter_image.__file__)["main"]
+    main(["in.png", "out.tif"])
     assert Path("out.tif").exists()
-    _, before, _, after = (1024 * int(kib) for kib in re.findall(r"VmHWM:\s*(\d+)", done.stdout))
-    assert after - before < size / 2
+    with pytest.raises(SystemExit, match="error: a 16-bit PNG needs imagecodecs"):
+        main(["deep.npy", "out.png"])
+
+
+@pytest.mark.parametrize(("dtype", "rows", "sigma"), [("u4", 8192, "0.3"), ("f8", 4096, "0.1")])
+def test_npy_files_are_never_in_memory_whole(dtype, rows, sigma):
+    def peak_after(name):
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+        filter_image.main([name, "out.npy", "--memory-limit", "16MiB", "--sigma", sigma])
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    np.save("small.npy", noise((300, 4096), dtype))
+    size = np.lib.format.open_memmap("large.npy", "w+", dtype, (rows, 4096)).nbytes
+    before = peak_after("small.npy")
+    assert peak_after("large.npy") - before < size / 2
