@@ -19,7 +19,8 @@ class Case(NamedTuple):
     ours: Callable[[], tg.Buffer]
     peer: Callable[[], Any]
     """Returns an array of CuPy's, or without that of NumPy's."""
-    calls: int = 50
+    calls: int = 150
+    """In a run: enough to last some 50 ms, so that its start and its wait count for little."""
     tolerance: float = 0
 
 
@@ -32,7 +33,8 @@ def run() -> None:
         for case in _cases(gpu, xp):
             found, wanted = xp.asarray(gpu.copy_out(case.ours()).result()), case.peer()
             assert found.shape == wanted.shape, case.name
-            assert (abs(found - wanted) <= case.tolerance * abs(wanted)).all(), case.name
+            agree = xp.allclose(found, wanted, case.tolerance) if case.tolerance else (found == wanted).all()
+            assert agree, case.name
             _compare(gpu, xp, case)
 
 
@@ -41,7 +43,7 @@ def _compare(gpu: tg.Scheduler, xp: Any, case: Case) -> None:
     if xp is not np:
         sides["  CuPy"] = case.peer, xp.cuda.Device().synchronize
     calls = 1 if SOFTWARE else case.calls
-    times = race({name: _runner(*side, calls) for name, side in sides.items()}, repeats=5, per=calls)
+    times = race({name: _runner(*side, calls) for name, side in sides.items()}, repeats=3, per=calls)
     if xp is not np:
         at_most_on_gpu(
             f"  over CuPy, in runs of {calls} calls", times[case.name] / times["  CuPy"], case.target
@@ -94,21 +96,17 @@ def _cases(gpu: tg.Scheduler, xp: Any) -> Iterator[Case]:
         "cast f4 to u1", 1.2, lambda: ops.cast(gpu, levels, "u1"), lambda: their_rounding(their_levels)
     )
     yield Case("cast f4 to f2", 1.2, lambda: ops.cast(gpu, levels, "f2"), lambda: their_levels.astype("f2"))
-    yield Case("sum", 1.2, lambda: ops.sum(gpu, x), their_x.sum, tolerance=1e-5)
+    yield Case("sum", 1.2, lambda: ops.sum(gpu, x), their_x.sum, 400, 1e-5)
+    yield Case("sum on axis 0", 1.2, lambda: ops.sum(gpu, square, 0), lambda: their_square.sum(0), 400, 1e-5)
+    yield Case("sum on axis 1", 1.2, lambda: ops.sum(gpu, square, 1), lambda: their_square.sum(1), 400, 1e-5)
+    yield Case(f"histogram of {BINS} bins", 2, lambda: counted(x), lambda: their_counts(their_x), 70)
     yield Case(
-        "sum on axis 0", 1.2, lambda: ops.sum(gpu, square, 0), lambda: their_square.sum(0), tolerance=1e-5
+        "histogram, 95% in one bin", 2, lambda: counted(crowded), lambda: their_counts(their_crowded), 70
     )
-    yield Case(
-        "sum on axis 1", 1.2, lambda: ops.sum(gpu, square, 1), lambda: their_square.sum(1), tolerance=1e-5
-    )
-    yield Case(f"histogram of {BINS} bins", 2, lambda: counted(x), lambda: their_counts(their_x), 20)
-    yield Case(
-        "histogram, 95% in one bin", 2, lambda: counted(crowded), lambda: their_counts(their_crowded), 20
-    )
-    yield Case("cumsum", 2, lambda: ops.cumsum(gpu, x), their_x.cumsum, 20, tolerance=1e-4)
-    yield Case("sort f4", 4, lambda: ops.sort(gpu, x), lambda: xp.sort(their_x), 4)
-    yield Case("sort u4", 4, lambda: ops.sort(gpu, words), lambda: xp.sort(their_words), 4)
-    yield Case("argsort f4", 4, lambda: ops.argsort(gpu, x), lambda: xp.argsort(their_x, kind="stable"), 4)
+    yield Case("cumsum", 2, lambda: ops.cumsum(gpu, x), their_x.cumsum, 70, 1e-4)
+    yield Case("sort f4", 4, lambda: ops.sort(gpu, x), lambda: xp.sort(their_x), 6)
+    yield Case("sort u4", 4, lambda: ops.sort(gpu, words), lambda: xp.sort(their_words), 6)
+    yield Case("argsort f4", 4, lambda: ops.argsort(gpu, x), lambda: xp.argsort(their_x, kind="stable"), 6)
 
 
 def _fused_kernels(xp: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:

@@ -45,33 +45,47 @@ fn key_of(bits: Bits) -> Bits {
 #endif
 }
 
+// Runs hold the elements themselves. If only their indices are wanted, they hold keys, which compare faster.
+#if HAS_INDICES
+#define KEPT(bits) key_of(bits)
+#define KEY(kept) kept
+#else
+#define KEPT(bits) bits
+#define KEY(kept) key_of(kept)
+#endif
+
 fn goes_before(a: Bits, b: Bits) -> bool {
-    return is_less(key_of(a), key_of(b));
+    return is_less(KEY(a), KEY(b));
 }
 
-// Sets `taken` to how many of the first `outputs` come from the left run. Ties go to the left.
-#define SEARCH(taken, outputs, lefts, left_start, left_count, rights, right_start, right_count) \
-    var taken = outputs - min(outputs, right_count); \
-    for (var most = min(outputs, left_count); taken < most;) { \
-        let probe = (taken + most) / 2u; \
-        let is_enough = goes_before(rights[right_start + outputs - 1u - probe], lefts[left_start + probe]); \
-        most = select(most, probe, is_enough); \
-        taken = select(probe + 1u, taken, is_enough); \
+// How many of the first `outputs` of merging start:middle and middle:stop come from the left. Ties do.
+fn split_in_tile(outputs: u32, start: u32, middle: u32, stop: u32) -> u32 {
+    var least = outputs - min(outputs, stop - middle);
+    var most = min(outputs, middle - start);
+    while least < most {
+        let probe = (least + most) / 2u;
+        let is_enough = goes_before(tile[middle + outputs - 1u - probe], tile[start + probe]);
+        most = select(most, probe, is_enough);
+        least = select(probe + 1u, least, is_enough);
     }
+    return least;
+}
 
 // Merges the runs start:middle and middle:stop of the tile in place. Each thread makes its own elements.
 fn merge_in_tile(thread: u32, start: u32, middle: u32, stop: u32) {
     let first = thread * PER_THREAD;
     let outputs = min(first, stop) - start;
-    SEARCH(taken, outputs, tile, start, middle - start, tile, middle, stop - middle)
+    let taken = split_in_tile(outputs, start, middle, stop);
     var i = start + taken;
     var j = middle + outputs - taken;
     var a = tile[i];
     var b = tile[j];
+    var a_key = KEY(a);
+    var b_key = KEY(b);
     var values: array<Bits, PER_THREAD>;
     var indices: array<u32, PER_THREAD>;
     for (var k = 0u; k < PER_THREAD; k++) {
-        let takes_right = (j < stop) & ((i >= middle) | goes_before(b, a));
+        let takes_right = (j < stop) & ((i >= middle) | is_less(b_key, a_key));
         let source = select(i, j, takes_right);
         values[k] = select(a, b, takes_right);
 #if HAS_INDICES
@@ -80,6 +94,8 @@ fn merge_in_tile(thread: u32, start: u32, middle: u32, stop: u32) {
         let next = tile[source + 1u];
         a = select(next, a, takes_right);
         b = select(b, next, takes_right);
+        a_key = select(KEY(next), a_key, takes_right);
+        b_key = select(b_key, KEY(next), takes_right);
         i += u32(!takes_right);
         j += u32(takes_right);
     }
@@ -108,19 +124,20 @@ fn write_tile(group: u32, thread: u32, count: u32) {
 // Sorts a thread's own elements, by counting those that go before each.
 fn sort_own(first: u32, first_index: u32) {
     var values: array<Bits, PER_THREAD>;
+    var keys: array<Bits, PER_THREAD>;
     for (var k = 0u; k < PER_THREAD; k++) {
         values[k] = tile[first + k];
+        keys[k] = KEY(values[k]);
     }
     for (var k = 0u; k < PER_THREAD; k++) {
-        var rank = 0u;
+        var place = first;
         for (var other = 0u; other < PER_THREAD; other++) {
-            let earlier = values[min(k, other)];
-            let later = values[max(k, other)];
-            rank += u32(goes_before(later, earlier) != (other < k));
+            let is_inverted = is_less(keys[max(k, other)], keys[min(k, other)]);
+            place += u32(is_inverted != (other < k));
         }
-        tile[first + rank] = values[k];
+        tile[place] = values[k];
 #if HAS_INDICES
-        tile_indices[first + rank] = first_index + k;
+        tile_indices[place] = first_index + k;
 #endif
     }
 }
@@ -130,7 +147,7 @@ fn sort_tiles(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_ind
     // The last tile is filled up with the greatest value, which stays behind its equals.
     for (var k = 0u; k < PER_THREAD; k++) {
         let i = group.x * TILE + k * THREADS + thread;
-        tile[k * THREADS + thread] = select(bits_of(Bits(ONES)), LOAD(x, i), i < part.count);
+        tile[k * THREADS + thread] = KEPT(select(bits_of(Bits(ONES)), LOAD(x, i), i < part.count));
     }
     workgroupBarrier();
     sort_own(thread * PER_THREAD, part.first_index + group.x * TILE + thread * PER_THREAD);
@@ -160,13 +177,30 @@ fn pair_at(position: u32) -> Pair {
     return Pair(left_start, left_count, right_start, right_count, outputs);
 }
 
+// As `split_in_tile`. Each step waits for memory, so it tries several places at once.
+fn split_of(pair: Pair) -> u32 {
+    const PROBES = 7u;
+    var least = pair.outputs - min(pair.outputs, pair.right_count);
+    var most = min(pair.outputs, pair.left_count);
+    while least < most {
+        let first = least;
+        let width = most - least;
+        for (var k = 1u; k <= PROBES; k++) {
+            let probe = first + width * k / (PROBES + 1u);
+            let opposite = right[pair.right_start + pair.outputs - 1u - probe];
+            let is_enough = goes_before(opposite, left[pair.left_start + probe]);
+            most = select(most, min(most, probe), is_enough);
+            least = select(probe + 1u, least, is_enough);
+        }
+    }
+    return least;
+}
+
 // Finds where each tile starts, and where the last one ends. Here, the slow searches run side by side.
 @compute @workgroup_size(64)
 fn split(@builtin(global_invocation_id) id: vec3u) {
     if id.x * TILE < job.count + TILE {
-        let pair = pair_at(min(id.x * TILE, job.count));
-        SEARCH(taken, pair.outputs, left, pair.left_start, pair.left_count, right, pair.right_start, pair.right_count)
-        new_splits[id.x] = taken;
+        new_splits[id.x] = split_of(pair_at(min(id.x * TILE, job.count)));
     }
 }
 

@@ -43,7 +43,8 @@ def test_dot_products_equal_numpys(gpu, rng, bindings, dtype):
         a, b = summable(rng, shape, dtype), summable(rng, shape, dtype)
         x, y = placed(gpu, rng, a), placed(gpu, rng, b)
         assert_holds(gpu, ops.dot(gpu, x, y), np.vdot(a.astype(wide), b.astype(wide)).astype(final))
-        assert_holds(gpu, ops.dot(gpu, x, x), np.vdot(a.astype(wide), a.astype(wide)).astype(final))
+        with np.errstate(over="ignore"):
+            assert_holds(gpu, ops.dot(gpu, x, x), np.vdot(a.astype(wide), a.astype(wide)).astype(final))
 
 
 @dtypes("i1", "i8", "f4")
