@@ -54,10 +54,13 @@ def _compare(gpu: tg.Scheduler, volume: np.ndarray, source: Any, new_mask: Calla
         STORES: partial(_read_and_write, source, known),
     }
     if has("cupy") and has("dask"):
+        import dask.array
+
         from benchmarks import peer_dask_volume as peer
 
         for chunks in PEER_CHUNKS:
-            job = partial(peer.analyse, source, sigma=SIGMA, threshold=THRESHOLD, chunks=chunks)
+            blocks = dask.array.from_array(source, chunks, name=False)  # not timed, as it copies an array
+            job = partial(peer.analyse, blocks, sigma=SIGMA, threshold=THRESHOLD)
             jobs[f"Dask with CuPy, in blocks of {chunks}"] = job
     latest = {"mask": new_mask()}
 

@@ -9,7 +9,7 @@ from taskgraph.units import RESERVE, MiB
 
 _TEMPORARIES = 3
 """The function's needs cannot be known, so it gets room for this many arrays of floats."""
-_TILES_IN_THE_LIMIT = 3
+_TILES_IN_THE_LIMIT = 2
 _LARGEST_BINDING = 128 * MiB  # every device allows this
 _WITHOUT_A_LIMIT = 512 * MiB
 _TOO_COSTLY = 3.0

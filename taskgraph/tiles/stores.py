@@ -1,5 +1,6 @@
 """An array of any kind as tiles see it: how it is stored, and which reads and writes may run at once."""
 
+import asyncio
 import operator
 import threading
 import weakref
@@ -45,6 +46,7 @@ class Store:
         self.write_unit = _regular(getattr(given, "shards", None), self.shape) or self.chunks
         """What a write replaces whole."""
         self._lock = nullcontext() if self.library == "zarr" else _lock_of(given, self.library)
+        self._direct = _OnThisThread(given) if _OnThisThread.suits(given) else given
         self._claims: list[Box] = []
         self._changed, self._closed = threading.Condition(), False
 
@@ -60,7 +62,7 @@ class Store:
 
     def read(self, box: Box) -> Array:
         with self._claim(box) if self.role == "out" else nullcontext(), self._lock:
-            data = as_array(self.given[box])
+            data = as_array(self._direct[box])
         if data.shape != shape_of(box) or not np.can_cast(data.dtype, self.dtype, "equiv"):
             raise UsageError(
                 f"a slice of the source is {data.dtype} {data.shape}, not {self.dtype} {shape_of(box)}"
@@ -70,7 +72,7 @@ class Store:
     def write(self, box: Box, data: Array) -> None:
         with self._claim(box), self._lock:
             if not self._closed:
-                self.given[box] = data
+                self._direct[box] = data
 
     def close(self) -> None:
         """Wait for the writes under way, and drop all later ones."""
@@ -92,6 +94,29 @@ class Store:
             with self._changed:
                 self._claims.remove(chunks)
                 self._changed.notify_all()
+
+
+class _OnThisThread:
+    """Zarr's own slicing does every caller's copying on one thread, which then sets the pace."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array.async_array
+
+    @staticmethod
+    def suits(given: Any) -> bool:
+        """A remote store belongs to Zarr's own event loop, and a subclass may slice in its own way."""
+        is_plain = _full_name(given) == "zarr.Array" and hasattr(given, "async_array")
+        return is_plain and _full_name(given.store) in ("zarr.LocalStore", "zarr.MemoryStore")
+
+    def __getitem__(self, box: Box) -> Any:
+        return asyncio.run(self._array.getitem(box))
+
+    def __setitem__(self, box: Box, data: Array) -> None:
+        asyncio.run(self._array.setitem(box, data))
+
+
+def _full_name(value: object) -> str:
+    return f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
 
 
 def view_of(array: Array, box: Box) -> Array:

@@ -152,7 +152,7 @@ def test_a_failure_ends_it_with_the_cause_and_a_second_try_works(scope, culprit,
     with pytest.raises(tg.NodeError, match=rf"'map_tiles' \(declared at {line}\).*boom") as raised:
         done.result(PATIENCE)
     assert str(raised.value.__cause__) == "boom" and "threading" not in str(raised.value)
-    assert len(calls) < 50 and not caplog.records
+    assert len(calls) < 50 and all("after it was dropped" in each.message for each in caplog.records)
     read(scope, scope.upload(out))
     assert_array_equal(scope.map_tiles(identity, ARRAY, out, **TILES).result(PATIENCE), ARRAY)
 

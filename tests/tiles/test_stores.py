@@ -49,7 +49,7 @@ def test_chosen_tiles_are_whole_chunks_of_out(scope):
 @pytest.mark.parametrize(("order", "whole"), [("C", 1), ("F", 0)])
 def test_chosen_tiles_follow_the_order_in_memory(scope, order, whole):
     regions = regions_of(scope, np.zeros((600, 600), "i4", order))
-    assert len(regions) > 4 and all(region[whole] == slice(0, 600) for region in regions)
+    assert len(regions) > 1 and all(region[whole] == slice(0, 600) for region in regions)
 
 
 def test_each_chunk_is_read_once_though_halos_reach_into_it(scope):

@@ -24,6 +24,7 @@ from taskgraph.units import ANY_ALIGNMENT, KiB, MiB
 SCRATCH_BYTES = 16 * KiB
 _HELPER_SPAN = 32 * MiB  # within every device's limits on a binding and on workgroups
 _BYTES_A_WORKGROUP = 1024
+_WORDS_A_THREAD = 8
 _ZEROED_IN_THE_PASS = 256 * KiB  # a clear command would end the pass, which costs more than this does
 
 
@@ -141,8 +142,11 @@ class Encoder:
         step = math.gcd(4, *(axis.target_stride for axis in runs.axes))
         furthest_into_a_word = start % step + 4 - step
         words = (furthest_into_a_word + runs.width + 3) // 4
-        threads = runs.nbytes // runs.width * words
-        arguments = struct.pack("6I8x", source_start, start, runs.width, words, threads, len(runs.axes))
+        lanes = max(
+            min(words, 32), -(-words // _WORDS_A_THREAD)
+        )  # neighbouring threads take neighbouring words
+        threads = runs.nbytes // runs.width * lanes
+        arguments = struct.pack("6I8x", source_start, start, runs.width, lanes, threads, len(runs.axes))
         arguments += b"".join(struct.pack("3I4x", *axis) for axis in reversed(runs.axes))
         self._dispatch("copy_runs", (read, written), -(-4 * threads // _BYTES_A_WORKGROUP), arguments)
 

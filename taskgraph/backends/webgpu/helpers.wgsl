@@ -48,13 +48,13 @@ fn splice(@builtin(global_invocation_id) id: vec3u) {
     target_words[word] = value;
 }
 
-// copy_runs: copies equal runs of bytes between two strided layouts. A thread writes one word of one run.
+// copy_runs: copies equal runs of bytes between two strided layouts. A thread writes some words of one run.
 
 struct Runs {
     source: u32,
     start: u32,
     width: u32,
-    words: u32,  // the most that a run touches in the target
+    lanes: u32,  // the threads that share a run
     threads: u32,
     rank: u32,
     // A length, and strides in the source and the target. The last axis comes first. No more fit in 32 MiB.
@@ -70,21 +70,24 @@ fn copy_runs(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) 
     if thread >= runs.threads {
         return;
     }
-    var run = thread / runs.words;
-    let nth_word = thread - run * runs.words;
+    var run = thread / runs.lanes;
+    let lane = thread - run * runs.lanes;
     var offsets = vec2u(runs.source, runs.start);
     for (var axis = 0u; axis < runs.rank; axis++) {
         let outer = run / runs.axes[axis].x;
         offsets += (run - outer * runs.axes[axis].x) * runs.axes[axis].yz;
         run = outer;
     }
-    let word = offsets.y / 4u + nth_word;
-    let first = max(word * 4u, offsets.y);
-    let end = min(word * 4u + 4u, offsets.y + runs.width);
-    if first >= end {
-        return;
+    let end = offsets.y + runs.width;
+    let lanes = runs.lanes;
+    for (var word = offsets.y / 4u + lane; word * 4u < end; word += lanes) {
+        let first = max(word * 4u, offsets.y);
+        copy_within_a_word(offsets.x + first - offsets.y, first, min(word * 4u + 4u, end));
     }
-    let at = offsets.x + first - offsets.y;
+}
+
+fn copy_within_a_word(at: u32, first: u32, end: u32) {
+    let word = first / 4u;
     let bits = (end - first) * 8u;
     let skew = at % 4u * 8u;
     var value = source_words[at / 4u] >> skew;
