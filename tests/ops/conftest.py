@@ -7,8 +7,8 @@ from tests.ops.support import DEVICE, seeded
 
 @pytest.fixture(scope="session")
 def shared_scheduler():
-    """One for all tests, so that each kernel is compiled once."""
-    with tg.Scheduler(DEVICE) as scheduler:
+    """One for all tests, so that each kernel is compiled once. Its limit is soon reached."""
+    with tg.Scheduler(DEVICE, memory_limit="3MiB") as scheduler:
         yield scheduler
 
 

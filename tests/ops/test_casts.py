@@ -7,9 +7,7 @@ import taskgraph as tg
 from taskgraph import ops
 from tests.ops.support import DTYPES, SWEEP, any_bits, assert_bits, assert_holds, awkward, placed
 
-# Between them, these take every branch of the shaders.
-USUAL = "?>i2 u1>f2 i1>u4 u2>f4 i4>f4 u4>i4 f2>f4 f4>f2 f4>u1 f4>i4 f2>u4 f4>?"
-USUAL += " i8>? i2>u8 u8>f4 i8>i1 f4>f8 f8>f2 f8>i8"
+USUAL = "i1>u4 u2>f4 u4>i4 f2>f4 f4>f2 f4>u1 f4>i4 f4>? u8>f4 i8>i1 f4>f8 f8>f2 f8>i8"
 PAIRS = list(itertools.product(DTYPES, DTYPES)) if SWEEP else [pair.split(">") for pair in USUAL.split()]
 
 

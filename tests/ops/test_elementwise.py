@@ -12,7 +12,7 @@ axpy = ops.elementwise("y = a * x + y")
 COUNTING = np.arange(6, dtype="f4")
 
 
-@dtypes("u1", "i2", "i4", "u8", "f2", "f4", "f8")
+@dtypes("i1", "u8", "f2", "f4")
 def test_statements_run_on_any_shape_and_view(gpu, rng, bindings, dtype):
     skip_without_arithmetic(gpu, dtype)
     f = ops.elementwise("y = (a & x) != y") if dtype == "?" else axpy

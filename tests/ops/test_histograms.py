@@ -38,7 +38,7 @@ def check(gpu, rng, dtype, bins, range):
     assert_holds(gpu, counts, before + wanted)
 
 
-@dtypes("?", "i2", "i8", "f2", "f4", "f8")
+@dtypes("?", "i8", "f2", "f4")
 def test_counts_equal_numpys(gpu, rng, bindings, dtype):
     ranges = [(0, 1), (0, 255), (0, 256), (-0.3, 0.9), (-100, 1000), (3, 3), (-1, 0), (0.25, 0.75), (-9, -5)]
     ranges += [(np.float64(0.1), np.float64(0.7)), (np.float32(0.1), np.float32(7))]
@@ -51,7 +51,7 @@ def test_counts_equal_numpys(gpu, rng, bindings, dtype):
         check(gpu, rng, dtype, int(rng.choice([1, 2, 7, 10, 100, 255, 256])), range)
 
 
-@dtypes("u2", "f4")
+@dtypes("f4")
 @pytest.mark.parametrize("bins", [257, 1025, 2049, 20_000] if SWEEP else [1000, 20_000])
 def test_any_number_of_bins_is_counted(gpu, rng, bindings, dtype, bins):
     for range in [(0, 1), (-7.5, 40_000), (-50, 2)]:

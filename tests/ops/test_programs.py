@@ -34,10 +34,10 @@ def check(gpu, raw):
         assert_holds(gpu, buffer, wanted)
 
 
-def test_ops_are_replayed_in_a_graph_and_use_only_device_nodes(gpu, rng, bindings):
+def test_ops_are_replayed_in_a_graph_and_use_only_device_nodes(gpu, rng, small_bindings):
     graph = tg.Graph()
     results = declare(graph, graph.input("raw", (90, 201), "u2"))
-    assert {kind for _, kind in graph.to_networkx().nodes(data="kind")} <= {"compute", "copy", "fill"}
+    assert {node.kind for node in graph.compile().order} <= {"compute", "copy", "fill", "free"}
     for position, buffer in enumerate(results):
         graph.copy_out(buffer, graph.output(str(position)))
     for each in (graph, graph, pickle.loads(pickle.dumps(graph))):
@@ -47,11 +47,10 @@ def test_ops_are_replayed_in_a_graph_and_use_only_device_nodes(gpu, rng, binding
             np.testing.assert_array_equal(found[str(position)], wanted, strict=True)
 
 
-def test_ops_work_while_buffers_spill(rng):
-    with tg.Scheduler(DEVICE, memory_limit="1MiB") as gpu:
-        check(gpu, rng.integers(3, 15, (300, 281), "u2"))
-    stats = gpu.stats()
-    assert stats.spilled_bytes > 0 and stats.peak_device_bytes <= gpu.memory_limit
+def test_ops_work_while_buffers_spill(gpu, rng):
+    before = gpu.stats().spilled_bytes
+    check(gpu, rng.integers(3, 15, (500, 501), "u2"))
+    assert gpu.stats().spilled_bytes > before and gpu.stats().peak_device_bytes <= gpu.memory_limit
 
 
 @pytest.mark.mesa
@@ -79,16 +78,17 @@ def test_the_event_stands_for_all_nodes(gpu, small_bindings, op):
     done.result()
 
 
-def test_a_buffer_larger_than_a_binding_is_taken(gpu):
+def test_a_buffer_larger_than_a_binding_is_taken(rng):
     count = pieces.BINDING_BYTES // 4 + 1001
-    x = gpu.buffer(count, "f4")
-    gpu.fill(x[-3000:], 1)
-    assert_holds(gpu, ops.sum(gpu, x), np.float32(3000))
-    if SWEEP:
-        values = np.random.default_rng(0).integers(-1000, 1000, count, "i4")
-        x = gpu.upload(values)
-        assert_holds(gpu, ops.cumsum(gpu, x), values.cumsum(dtype="i4"))
-        assert_holds(gpu, ops.argsort(gpu, x), np.argsort(values.astype("i2"), kind="stable").astype("u4"))
+    with tg.Scheduler(DEVICE) as gpu:
+        x = gpu.buffer(count, "f4")
+        gpu.fill(x[-3000:], 1)
+        assert_holds(gpu, ops.sum(gpu, x), np.float32(3000))
+        if SWEEP:
+            values = rng.integers(-1000, 1000, count, "i2")
+            x = ops.cast(gpu, gpu.upload(values), "i4")
+            assert_holds(gpu, ops.cumsum(gpu, x), values.cumsum(dtype="i4"))
+            assert_holds(gpu, ops.argsort(gpu, x), np.argsort(values, kind="stable").astype("u4"))
 
 
 @pytest.mark.parametrize("op", [ops.sum, ops.min, ops.max, ops.cumsum, ops.sort, ops.argsort])

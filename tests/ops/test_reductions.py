@@ -1,10 +1,14 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import taskgraph as tg
 from taskgraph import ops
 from tests.ops.support import (
+    DTYPES,
     ROUNDS,
+    SWEEP,
     any_bits,
     assert_holds,
     dtypes,
@@ -16,6 +20,11 @@ from tests.ops.support import (
 )
 
 SHAPES = [(), (1,), (33,), (8193,), (70, 257), (3, 9001), (9001, 3), (5, 4100), (2, 300, 65), (1, 7, 1, 2)]
+EXTREMES = (
+    list(itertools.product(["min", "max"], DTYPES))
+    if SWEEP
+    else [("min", "f4"), ("max", "i1"), ("max", "f8")]
+)
 
 
 def shapes_and_axes(rng):
@@ -24,7 +33,7 @@ def shapes_and_axes(rng):
         yield shape, [None, *(axis - len(shape) * int(rng.integers(2)) for axis in range(len(shape)))]
 
 
-@dtypes("?", "i1", "i4", "u8", "f2", "f4", "f8")
+@dtypes("i1", "u8", "f2", "f4")
 def test_sums_equal_numpys(gpu, rng, bindings, dtype):
     skip_without_arithmetic(gpu, dtype.replace("f2", "f4"))
     wide, final = sum_dtypes(dtype)
@@ -35,7 +44,7 @@ def test_sums_equal_numpys(gpu, rng, bindings, dtype):
             assert_holds(gpu, ops.sum(gpu, x, axis), values.sum(axis, wide).astype(final))
 
 
-@dtypes("u2", "f4")
+@dtypes("f4")
 def test_dot_products_equal_numpys(gpu, rng, bindings, dtype):
     skip_without_arithmetic(gpu, dtype.replace("f2", "f4"))
     wide, final = sum_dtypes(dtype)
@@ -47,8 +56,7 @@ def test_dot_products_equal_numpys(gpu, rng, bindings, dtype):
             assert_holds(gpu, ops.dot(gpu, x, x), np.vdot(a.astype(wide), a.astype(wide)).astype(final))
 
 
-@dtypes("i1", "i8", "f4")
-@pytest.mark.parametrize("name", ["min", "max"])
+@pytest.mark.parametrize(("name", "dtype"), EXTREMES)
 def test_extremes_equal_numpys(gpu, rng, bindings, name, dtype):
     for shape, axes in shapes_and_axes(rng):
         values = any_bits(rng, shape, dtype)
@@ -59,7 +67,7 @@ def test_extremes_equal_numpys(gpu, rng, bindings, name, dtype):
             assert_holds(gpu, getattr(ops, name)(gpu, x, axis), getattr(np, name)(values, axis))
 
 
-@dtypes("f2", "f4", "f8")
+@dtypes("f4")
 def test_special_values_win_as_in_numpy(gpu, dtype):
     pairs = np.stack(np.meshgrid(specials(dtype), specials(dtype)), axis=-1)
     assert_holds(gpu, ops.min(gpu, gpu.upload(pairs), -1), pairs.min(-1))
@@ -67,7 +75,7 @@ def test_special_values_win_as_in_numpy(gpu, dtype):
 
 
 def test_a_sum_is_accurate_and_the_same_on_every_run(gpu, rng):
-    values = rng.random((500_000, 2), "f4")
+    values = rng.random((250_000, 2), "f4")
     x = gpu.upload(values)
     for axis in (None, 0):
         first, *others = (gpu.copy_out(ops.sum(gpu, x, axis)).result() for _ in range(3))

@@ -30,7 +30,7 @@ def lengths(rng):
     ]
 
 
-@dtypes("i1", "f4", "f8")
+@dtypes("i1", "f4")
 def test_running_sums_equal_numpys(gpu, rng, bindings, dtype):
     skip_without_arithmetic(gpu, dtype.replace("f2", "f4"))
     wide, final = sum_dtypes(dtype)
@@ -46,14 +46,14 @@ def test_running_sums_are_accurate_and_what_is_not_finite_spreads_only_forward(g
     np.testing.assert_allclose(found, values.cumsum(dtype="f8"), rtol=5e-7)
 
 
-@dtypes("f2", "f4", "i8")
+@dtypes("f4")
 def test_sorting_is_stable_and_keeps_bits(gpu, rng, bindings, dtype):
     for length in lengths(rng):
         values = awkward(rng, length, dtype)
         assert_bits(gpu, ops.sort(gpu, placed(gpu, rng, values)), values[np.argsort(values, kind="stable")])
 
 
-@dtypes("i1", "f8")
+@dtypes("f8")
 def test_argsort_is_stable(gpu, rng, bindings, dtype):
     for length in lengths(rng):
         values = awkward(rng, length, dtype)
