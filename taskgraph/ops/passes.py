@@ -19,6 +19,8 @@ _PER_THREAD = 32
 _MOST_COLUMNS = 64  # enough for whole cache lines; the other threads of a workgroup shorten the axis
 _FEWEST_ROWS = 4
 _MARGIN = 2 * ALIGNED
+_NAMES = ("x0", "x1", "x2"), ("y0", "y1", "y2")
+"""Dispatches that write one buffer take turns, so each reads several pieces. Any device has 8 bindings."""
 
 Box = tuple[int, int, int]
 """A shape, as the product of the axes before the one to reduce, its length, and the product of the rest."""
@@ -53,19 +55,22 @@ def reduce_spans(
     scope: Verbs[Any], op: str, inputs: Sequence[Buffer], box: Box, span: int, into: Buffer
 ) -> None:
     """One pass. `into` gets the shape of the box, with one row for each span."""
-    kernel = _kernel(op, inputs[0].dtype, len(inputs))
     bindable = as_numbers if op == "sum" else as_bits
-    for reads, writes, job, workgroups in _dispatches(box, span, capacity(into.dtype.itemsize)):
-        x, skipped = window(inputs[0], *reads)
-        out, out_skipped = window(into, *writes)
-        others = {"y": bindable(window(inputs[1], *reads)[0])} if len(inputs) == 2 else {}
-        call = kernel(x=bindable(x), **others, out=bindable(out), job=(skipped, out_skipped, *job))
-        scope.compute(call, threads=workgroups * THREADS)
+    most = capacity(into.dtype.itemsize)
+    for reads, writes, job, workgroups in _dispatches(box, span, most):
+        (out,), out_skipped = window(into, *writes, most)
+        bound = {"out": bindable(out)}
+        for names, buffer in zip(_NAMES, inputs, strict=False):
+            parts, skipped = window(buffer, *reads, most)
+            bound.update(zip(names, map(bindable, parts), strict=False))
+        kernel = _kernel(op, inputs[0].dtype, len(inputs), len(parts))
+        scope.compute(kernel(**bound, job=(most, skipped, out_skipped, *job)), threads=workgroups * THREADS)
 
 
 @cache
-def _kernel(op: str, dtype: DType, inputs: int) -> Kernel:
-    return kernel_for("passes.wgsl", "reduce", dtype, IS_SUM=op == "sum", IS_MIN=op == "min", INPUTS=inputs)
+def _kernel(op: str, dtype: DType, inputs: int, pieces: int) -> Kernel:
+    defines = {"IS_SUM": op == "sum", "IS_MIN": op == "min", "INPUTS": inputs, "PIECES": pieces}
+    return kernel_for("passes.wgsl", "reduce", dtype, **defines)
 
 
 @lru_cache(maxsize=1024)
@@ -94,6 +99,8 @@ def _dispatches(box: Box, span: int, room: int) -> list[_Dispatch]:
 def _parts(box: Box, span: int, room: int) -> Iterator[tuple[int, int, int, int]]:
     """Boxes of whole spans that a window has room for: the first outer index and row, and their counts."""
     outer, length, inner = box
+    if min(span, length) >= 8:  # then the results still fit in one piece
+        room *= len(_NAMES[0])
     if length * inner % ALIGNED or span * inner % ALIGNED:  # or else each part is aligned as it is
         room -= _MARGIN
     if step := room // (length * inner):

@@ -11,6 +11,7 @@ alias Value = Bits;  // an ordinal
 #endif
 
 struct Job {
+    piece: u32,  // the elements in each piece of an input but the last
     skipped: u32,  // elements before the first, in the inputs
     out_skipped: u32,
     out_rows: u32,
@@ -23,8 +24,12 @@ struct Job {
     lanes: u32,
 }
 
-var<storage> x: array<Stored>;
-var<storage> y: array<Stored>;
+var<storage> x0: array<Stored>;
+var<storage> x1: array<Stored>;
+var<storage> x2: array<Stored>;
+var<storage> y0: array<Stored>;
+var<storage> y1: array<Stored>;
+var<storage> y2: array<Stored>;
 var<storage, read_write> out: array<Value>;
 var<uniform> job: Job;
 var<workgroup> partial: array<Value, THREADS>;
@@ -33,13 +38,11 @@ var<workgroup> partial: array<Value, THREADS>;
 
 const NOTHING = Value(0);
 
-fn load(index: u32) -> Value {
 #if INPUTS == 2
-    return NUMBER(x, index) * NUMBER(y, index);
+#define READ(x, y, index) NUMBER(x, index) * NUMBER(y, index)
 #else
-    return NUMBER(x, index);
+#define READ(x, y, index) NUMBER(x, index)
 #endif
-}
 
 fn combined(a: Value, b: Value) -> Value {
     return a + b;
@@ -57,9 +60,10 @@ const NOTHING = Bits(ONES);
 const NOTHING = Bits(0u);
 #endif
 
+#define READ(x, y, index) candidate(LOAD(x, index))
+
 // The ordinal that wins over all others is itself that of a NaN.
-fn load(index: u32) -> Value {
-    let bits = LOAD(x, index);
+fn candidate(bits: Bits) -> Value {
     return select(ordinal_of(bits), ~NOTHING, is_nan(bits));
 }
 
@@ -77,22 +81,47 @@ fn finished(value: Value) -> Value {
 
 #endif
 
-// Of `count` elements, `step` apart. The loads of a batch are in flight together.
+// Defines a function that reduces `count` elements, `step` apart. The loads of a batch are in flight together.
+const BATCH = 8u;
+#define REDUCE_PIECE(name, x, y) \
+    fn name(first: u32, step: u32, count: u32) -> Value { \
+        var total = NOTHING; \
+        var done = 0u; \
+        for (; done + BATCH <= count; done += BATCH) { \
+            var batch = NOTHING; \
+            for (var k = 0u; k < BATCH; k++) { \
+                batch = combined(batch, READ(x, y, first + (done + k) * step)); \
+            } \
+            total = combined(total, batch); \
+        } \
+        for (; done < count; done++) { \
+            total = combined(total, READ(x, y, first + done * step)); \
+        } \
+        return total; \
+    }
+
+REDUCE_PIECE(reduce_0, x0, y0)
+#if PIECES > 1
+REDUCE_PIECE(reduce_1, x1, y1)
+#endif
+#if PIECES > 2
+REDUCE_PIECE(reduce_2, x2, y2)
+#endif
+
 fn reduce_run(first: u32, step: u32, count: u32) -> Value {
-    const BATCH = 8u;
-    var total = NOTHING;
-    var done = 0u;
-    for (; done + BATCH <= count; done += BATCH) {
-        var batch = NOTHING;
-        for (var k = 0u; k < BATCH; k++) {
-            batch = combined(batch, load(first + (done + k) * step));
-        }
-        total = combined(total, batch);
-    }
-    for (; done < count; done++) {
-        total = combined(total, load(first + done * step));
-    }
+#if PIECES == 1
+    return reduce_0(first, step, count);
+#else
+    // How many of them lie before the second piece, and before the third.
+    let ends = max(vec2(job.piece, 2u * job.piece), vec2(first)) - first;
+    let before = min((ends + step - 1u) / step, vec2(count));
+    let second = reduce_1(first + before.x * step - job.piece, step, before.y - before.x);
+    var total = combined(reduce_0(first, step, before.x), second);
+#if PIECES > 2
+    total = combined(total, reduce_2(first + before.y * step - 2u * job.piece, step, count - before.y));
+#endif
     return total;
+#endif
 }
 
 @compute @workgroup_size(THREADS)

@@ -28,9 +28,13 @@ def piece(buffer: Buffer, start: int, stop: int) -> Buffer:
     return (buffer if buffer.ndim == 1 else buffer.reshape(-1))[start:stop]
 
 
-def window(buffer: Buffer, start: int, stop: int) -> tuple[Buffer, int]:
-    """A piece around any run of elements, and where they begin in it. They need `2 * ALIGNED` to spare."""
-    if buffer.nbytes <= BINDING_BYTES:
-        return buffer, start
-    skipped = start % ALIGNED
-    return piece(buffer, start - skipped, stop + -stop % ALIGNED), skipped
+def window(buffer: Buffer, start: int, stop: int, most: int) -> tuple[list[Buffer], int]:
+    """Pieces of up to `most` around any run of elements, and where the run begins in the first.
+
+    They hold up to `2 * ALIGNED` elements besides.
+    """
+    if (size := buffer.size) <= most:
+        return [buffer], start
+    skipped, stop = start % ALIGNED, min(stop + -stop % ALIGNED, size)
+    flat = buffer if buffer.ndim == 1 else buffer.reshape(-1)
+    return [flat[first : min(first + most, stop)] for first in range(start - skipped, stop, most)], skipped

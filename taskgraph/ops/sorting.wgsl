@@ -179,7 +179,7 @@ fn pair_at(position: u32) -> Pair {
 
 // As `split_in_tile`. Each step waits for memory, so it tries several places at once.
 fn split_of(pair: Pair) -> u32 {
-    const PROBES = 7u;
+    const PROBES = 3u;
     var least = pair.outputs - min(pair.outputs, pair.right_count);
     var most = min(pair.outputs, pair.left_count);
     while least < most {
