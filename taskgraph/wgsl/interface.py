@@ -20,6 +20,7 @@ from taskgraph.wgsl.source import File, Source, shorten
 from taskgraph.wgsl.syntax import Declaration, Module, Statement
 
 _WORKGROUP_GRANULE = 16
+_PACKAGE = Path(__file__).parent.parent
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,7 @@ class Interface:
     private_bytes: int
     """Per invocation: the private and function variables that the entry point reaches. An estimate."""
     has_loops: bool
+    """Of the user's. The library's own are short enough for every device."""
     report: Binding
     grid: Binding
     """The library's own bindings, for a checked kernel and for a folded grid."""
@@ -82,10 +84,15 @@ def interface_of(
         features=needed_features(module, evaluator),
         workgroup_bytes=workgroup_bytes,
         private_bytes=_private_bytes(reached, statements, evaluator),
-        has_loops=any(statement.loop for statement in statements),
+        has_loops=any(each.loop and not _is_ours(source, each) for each in statements),
         report=Binding("the report", 0, next(free), "storage", True, True, Vector(U32, 4)),
         grid=Binding("the grid", 0, next(free), "uniform", False, True, Vector(U32, 3)),
     )
+
+
+def _is_ours(source: Source, statement: Statement) -> bool:
+    file, _ = source.locate(statement.span[0])
+    return Path(file.name).is_relative_to(_PACKAGE)
 
 
 def _choose_entry_point(module: Module, wanted: str | None) -> Declaration:

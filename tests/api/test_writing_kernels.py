@@ -139,6 +139,7 @@ def test_a_nest_of_loops_is_right_or_warned_of(scheduler, caplog):
     body = "for (var a = 0u; a < n; a++) { for (var b = 0u; b < n; b++) { out[0] += 1; } }"
     with caplog.at_level(logging.WARNING, "taskgraph"):
         scheduler.compute(add_one(data=scheduler.buffer(1, "f4")), threads=1)
+        tg.ops.cast(scheduler, scheduler.buffer(1, "f4"), "u1")  # its loop is the library's own
         assert not caplog.records
         for name in ("first", "second"):
             nest = kernel(f"{body} // {name}\n", out(), "<uniform> n: u32", size=1, name=name)

@@ -40,6 +40,14 @@ class Call:
     value: int = 0
     after: list = field(default_factory=list)
     fails: bool = False
+    columns: tuple = (slice(None), slice(None))  # of its first buffer and the host's rows, and of its second
+
+    def views(self, buffers):
+        rows = [buffers[index][first:last] for index, first, last in self.buffers]
+        return [view[:, columns] for view, columns in zip(rows, self.columns, strict=False)]
+
+    def host_rows(self, host):
+        return host[slice(*self.host), self.columns[0]]
 
 
 @dataclass
@@ -59,7 +67,7 @@ class Program:
         return peak * ROW * 4
 
 
-def random_program(seed, calls=60, devices=1, steps=True, failures=False):
+def random_program(seed, calls=60, devices=1, steps=True, failures=False, gaps=False):
     chance = random.Random(seed)
     program, live = Program([], [], []), []
 
@@ -110,6 +118,10 @@ def random_program(seed, calls=60, devices=1, steps=True, failures=False):
         if program.calls and chance.random() < 0.15:
             call.after = [chance.randrange(len(program.calls))]
         call.fails = failures and call.verb in ("host", "read_into", "write_from") and chance.random() < 0.25
+        if gaps and call.verb != "compute" and chance.random() < 0.6:
+            width = chance.choice([1, 20, 20, ROW - 3])
+            steps = [chance.randint(1, (ROW - 3) // width) for _ in range(2)]
+            call.columns = tuple(slice(at := chance.randrange(3), at + width * step, step) for step in steps)
         program.calls.append(call)
         while call.verb == "compute" and chance.random() < 0.4:
             program.calls.append(Call("compute", call.buffers, value=chance.randrange(1, 1000)))
@@ -129,8 +141,8 @@ def declare(program, scope, host, between=lambda index: None):
     events = []
     for number, call in enumerate(program.calls):
         between(number)
-        views = [buffers[index][first:last] for index, first, last in call.buffers]
-        rows, options = host[slice(*call.host)], {"after": [events[earlier] for earlier in call.after]}
+        views = call.views(buffers)
+        rows, options = call.host_rows(host), {"after": [events[earlier] for earlier in call.after]}
         if call.verb == "compute":
             event = scope.compute(mix(a=views[0], b=views[1], k=call.value), threads=views[1].size, **options)
         elif call.verb == "host":
@@ -184,9 +196,9 @@ def run_in_order(program):
     unwritten = []  # host rows; each range stays spoiled until one later write covers all of it
     outcome = Outcome(new_host(), np.zeros(HOST_ROWS, bool), {}, set())
     for number, call in enumerate(program.calls):
-        views = [buffers[index][first:last] for index, first, last in call.buffers]
+        views = call.views(buffers)
         marks = [spoiled[index][first:last] for index, first, last in call.buffers]
-        rows, host_marks = outcome.host[slice(*call.host)], outcome.spoiled_host[slice(*call.host)]
+        rows, host_marks = call.host_rows(outcome.host), outcome.spoiled_host[slice(*call.host)]
         reads, writes = {
             "compute": (marks, marks[1:]),
             "copy": (marks[:1], marks[1:]),

@@ -36,6 +36,20 @@ def test_results_equal_a_sequential_run(seed, devices):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_the_same_with_views_that_have_gaps_or_are_unaligned(seed, monkeypatch):
+    is_aligned, devices = seed % 2, 1 + seed % 3 // 2
+    monkeypatch.setattr("tests.engine.programs.ROW", 64 if is_aligned else 63)
+    program, host = random_program(seed, devices=devices, gaps=True), new_host()
+    simulation = Checked(seed, random_limit(seed) if is_aligned else 2 * MiB, devices)
+    for device in simulation.devices:
+        device.limits.alignments["storage"] = 256
+    with simulation.scope.scope() as scope:
+        events, _ = declare(program, scope, host, simulation.now_and_then)
+    assert_matches(program, events, host)
+    simulation.assert_at_rest()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_failure_reaches_exactly_its_dependents(seed):
     check_a_program_with_failures(seed, devices=1 + seed % 2)
 

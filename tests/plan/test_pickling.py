@@ -47,6 +47,12 @@ def test_a_version_1_graph_or_plan_still_runs(gpu, name):
     same(got["constant"], np.where(RAMP < 4, 7, 2 * RAMP + 5))
 
 
+@pytest.mark.parametrize("name", ["graph", "plan"])
+def test_a_version_2_graph_or_plan_keeps_its_views(gpu, name):
+    got = run(gpu, stored(name, version=2), {"x": np.arange(12, dtype="f4").reshape(3, 4)})
+    same(got["y"], [[-1, 2], [-1, 7], [-1, 10]])
+
+
 def test_a_reloaded_plan_keeps_its_order_peak_and_devices():
     plan = chunks_graph(6).compile(memory_limit="8MiB", devices=[tg.Profile()] * 2)
     copy = reloaded(plan)
