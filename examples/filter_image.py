@@ -155,9 +155,11 @@ def compare_with_scipy(source: Picture, target: Picture, sigma: float, amount: f
         if not np.array_equal(result[kept], stored[kept], equal_nan=True):
             raise ImageError(f"the result differs from SciPy's in the holes or alpha of channel {channel}")
         plane = np.where(kept, 0, stored.astype(float))
-        mean = blur(plane)[~kept] / (blur(~kept)[~kept] if kept.any() else 1)
-        convert(plane[~kept] + amount * (plane[~kept] - mean), expected := np.empty(mean.shape, after.dtype))
-        difference = np.abs(result[~kept].astype(float) - expected).max(initial=0)
+        mean = blur(plane)
+        if kept.any():
+            np.divide(mean, blur(~kept), out=mean, where=~kept)
+        convert(np.where(kept, 0, plane + amount * (plane - mean)), expected := np.empty_like(result))
+        difference = np.abs(result.astype(float) - expected).max(where=~kept, initial=0)
         precision = max(1e-5, float(np.finfo(after.dtype).eps)) if after.dtype.kind == "f" else 1e-5
         allowed = precision * (1 + 2 * abs(amount)) * np.abs(plane).max()
         if not difference <= allowed + (after.dtype.kind != "f"):

@@ -7,10 +7,7 @@ from PIL import Image, ImageCms, ImageOps, ImageSequence
 from examples import image_files
 from tests.examples.images import assert_sharpened, noise, run
 
-
-@pytest.fixture(autouse=True)
-def _in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("image_folder")
 
 
 def read(path):
