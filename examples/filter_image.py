@@ -70,7 +70,7 @@ def sharpen(
     overflowed = gpu.buffer(1, np.uint32, name="overflowed")
     source, target = _as_stored(source, target)
     image, out, nodata = _for_the_device(source, target)
-    blur_columns, sharpen_rows, sums = _kernels(image.dtype.newbyteorder("="), nodata)
+    blur_columns, sharpen_rows = _kernels(image.dtype.newbyteorder("="), nodata)
     raw = f"u{image.dtype.itemsize}"  # the kernels take every type as its bits
 
     def sharpen_tile(tile: tg.Tile, x: tg.Buffer) -> tg.Buffer:
@@ -78,9 +78,9 @@ def sharpen(
         colours = depth - (source.alpha and tile.region[2].stop == image.shape[2])
         layout = {"size": (row, len(x)), "corner": (radius * depth, radius), "inner": (width * depth, height)}
         layout |= {"depth": depth, "colours": colours, "amount": amount}
-        blurred = tile.buffer((height, row, sums), np.float32)
+        sums = {name: tile.buffer((height, row), np.float32) for name in ("blurred", "shares")}
         sharp = tile.buffer((height, width, depth), raw)
-        shared = {"tile": layout, "weights": weights, "pixels": x.view(raw), "blurred": blurred}
+        shared = {"tile": layout, "weights": weights, "pixels": x.view(raw), **sums}
         tile.compute(blur_columns(**shared), threads=(math.ceil(x[0].nbytes / 4), height))
         tile.compute(sharpen_rows(**shared, sharp=sharp, overflowed=overflowed), threads=sharp.size)
         return sharp.view(x.dtype)
@@ -129,8 +129,7 @@ def _for_the_device(source: Picture, target: Picture) -> tuple[Array | Narrowed,
 
 
 @cache
-def _kernels(dtype: np.dtype[Any], nodata: int | None) -> tuple[tg.Kernel, tg.Kernel, int]:
-    """The two passes, and how many sums the first leaves for each sample."""
+def _kernels(dtype: np.dtype[Any], nodata: int | None) -> tuple[tg.Kernel, tg.Kernel]:
     constants = {
         "BITS": 8 * dtype.itemsize,
         "SIGNED": dtype.kind == "i",
@@ -139,10 +138,12 @@ def _kernels(dtype: np.dtype[Any], nodata: int | None) -> tuple[tg.Kernel, tg.Ke
         "HAS_NODATA": nodata is not None,
         "NODATA": nodata or 0,
     }
-    # Tiles that all write one flag have to take turns, so only the type that needs it does.
-    kernel = partial(tg.Kernel, SHADER, constants=constants, defines={"REPORT_OVERFLOW": dtype == np.float16})
-    has_holes = constants["FLOAT"] or constants["HAS_NODATA"]
-    return kernel(entry_point="blur_columns"), kernel(entry_point="sharpen_rows"), 2 if has_holes else 1
+    defines = {
+        "HOLES": dtype.kind == "f" or nodata is not None,
+        "REPORT_OVERFLOW": dtype == np.float16,  # tiles that all write one flag have to take turns
+    }
+    kernel = partial(tg.Kernel, SHADER, constants=constants, defines=defines)
+    return kernel(entry_point="blur_columns"), kernel(entry_point="sharpen_rows")
 
 
 def compare_with_scipy(source: Picture, target: Picture, sigma: float, amount: float) -> float:
@@ -193,9 +194,8 @@ def run(options: argparse.Namespace) -> None:
         seconds = time.perf_counter() - start
         difference = compare_with_scipy(source, target, options.sigma, options.amount) if checked else 0
         height, width, depth = (image := source.channels()).shape
-        pages.append(
-            Filtered(f"{width} x {height} x {depth} {image.dtype.name}", image.nbytes, seconds, difference)
-        )
+        form = f"{width} x {height} x {depth} {image.dtype.name}"
+        pages.append(Filtered(form, image.nbytes, seconds, difference))
         bar.update()
 
     with reading(path, options.output) as stack:

@@ -10,9 +10,8 @@ override BOOLEAN = false;
 override HAS_NODATA = false;
 override NODATA = 0u;  // the bits of the sample that marks a hole
 
-// A hole is NaN, infinity or NODATA. It stays as it is, and the blur is a mean of the other samples. For that,
-// `blurred` holds two floats for each sample: the weighted sum, and the sum of the weights.
-override HOLES = FLOAT || HAS_NODATA;
+// A hole is NaN, infinity or NODATA. It stays as it is, and the blur is a mean of the other samples.
+// An image that cannot have any leaves the macro HOLES undefined, and needs no `shares`.
 
 // Positions and lengths along a row count samples.
 struct Tile {
@@ -28,8 +27,9 @@ struct Tile {
 @group(0) @binding(1) var<storage, read> weights: array<f32>;
 @group(0) @binding(2) var<storage, read> pixels: array<u32>;
 @group(0) @binding(3) var<storage, read_write> blurred: array<f32>;
-@group(0) @binding(4) var<storage, read_write> sharp: array<u32>;
-@group(0) @binding(5) var<storage, read_write> overflowed: atomic<u32>;
+@group(0) @binding(4) var<storage, read_write> shares: array<f32>;  // the weights that went into `blurred`
+@group(0) @binding(5) var<storage, read_write> sharp: array<u32>;
+@group(0) @binding(6) var<storage, read_write> overflowed: atomic<u32>;
 
 // Samples
 
@@ -138,28 +138,26 @@ fn blur_columns(@builtin(global_invocation_id) id: vec3u) {
     if x >= tile.size.x || id.y >= tile.inner.y { return; }
     let taps = arrayLength(&weights);
     var sums = vec4f(0.0);
-    var shares = vec4f(0.0);
+    var share = vec4f(0.0);
     for (var tap = 0u; tap < taps; tap++) {
         let word = word_at((id.y + tap) * tile.size.x + x);
         var values = vec4f(decode(word), 0.0, 0.0, 0.0);
         if BITS == 16u { values.y = decode(word >> 16u); }
         if BITS == 8u { values = vec4f(values.x, decode(word >> 8u), decode(word >> 16u), decode(word >> 24u)); }
-        if HOLES {
-            let holes = holes_in(word);
-            values = select(values, vec4f(0.0), holes);
-            shares += select(vec4f(weights[tap]), vec4f(0.0), holes);
-        }
+#ifdef HOLES
+        let holes = holes_in(word);
+        values = select(values, vec4f(0.0), holes);
+        share += select(vec4f(weights[tap]), vec4f(0.0), holes);
+#endif
         sums += weights[tap] * values;
     }
     for (var lane = 0u; lane < per_word; lane++) {
         if x + lane >= tile.size.x { break; }
         let at = id.y * tile.size.x + x + lane;
-        if HOLES {
-            blurred[2u * at] = sums[lane];
-            blurred[2u * at + 1u] = shares[lane];
-        } else {
-            blurred[at] = sums[lane];
-        }
+        blurred[at] = sums[lane];
+#ifdef HOLES
+        shares[at] = share[lane];
+#endif
     }
 }
 
@@ -169,22 +167,22 @@ fn sharpened(index: u32) -> u32 {
     let x = tile.corner.x + index - y * tile.inner.x;
     let channel = x % tile.depth;
     let stored = low_sample(word_at((tile.corner.y + y) * tile.size.x + x));
-    if channel >= tile.colours || (HOLES && is_hole(stored)) { return stored; }
+    if channel >= tile.colours || is_hole(stored) { return stored; }
 
     let taps = arrayLength(&weights);
     var at = y * tile.size.x + x - tile.corner.x;
     var sum = 0.0;
     var share = 0.0;
     for (var tap = 0u; tap < taps; tap++) {
-        if HOLES {
-            sum += weights[tap] * blurred[2u * at];
-            share += weights[tap] * blurred[2u * at + 1u];
-        } else {
-            sum += weights[tap] * blurred[at];
-        }
+        sum += weights[tap] * blurred[at];
+#ifdef HOLES
+        share += weights[tap] * shares[at];
+#endif
         at += tile.depth;
     }
-    if HOLES { sum /= share; }
+#ifdef HOLES
+    sum /= share;
+#endif
     let pixel = decode(stored);
     let value = pixel + tile.amount * (pixel - sum);
     // An integer of 32 bits may have more of them than a float.

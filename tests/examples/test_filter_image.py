@@ -100,6 +100,12 @@ def test_channels_that_do_not_fit_one_tile(image_gpu, dtype, shape, sigma):
     assert_sharpened(sharpened(image_gpu, image, True, sigma), image, True, sigma)
 
 
+@pytest.mark.parametrize("nodata", [None, 255])
+def test_only_an_image_with_holes_pays_for_them(nodata):
+    for kernel in filter_image._kernels(np.dtype("u1"), nodata):
+        assert kernel.bindings["shares"].used == (nodata is not None)
+
+
 def test_every_half_float_survives_the_device(image_gpu):
     bits = np.arange(1 << 16, dtype="u2").reshape(256, 256)
     image = np.dstack([bits, bits]).view("f2")
