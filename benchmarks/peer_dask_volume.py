@@ -19,9 +19,10 @@ def analyse(blocks: da.Array, mask: Any, sigma: float, threshold: float) -> Stat
     The filter itself reflects at the volume's faces, which is far quicker than Dask's own `boundary`.
     """
     radius, found = int(4 * sigma + 0.5), Statistics()
+    numblocks = blocks.numblocks  # Dask pickles the function to name it, so that must not hold the volume
 
     def measure(block: np.ndarray, block_id: tuple[int, ...]) -> np.ndarray:
-        places = zip(block_id, blocks.numblocks, strict=True)
+        places = zip(block_id, numblocks, strict=True)
         inner = tuple(slice(radius if at else 0, -radius if at + 1 < count else None) for at, count in places)
         if not hasattr(_per_thread, "stream"):
             _per_thread.stream = cupy.cuda.Stream(non_blocking=True)
