@@ -23,11 +23,15 @@ from taskgraph.engine import segments
 from taskgraph.errors import Cancelled, TaskGraphError, UsageError
 from taskgraph.graph import nodes
 from taskgraph.graph.buffers import Access, Buffer, Input, Output, Storage, access_of
-from taskgraph.graph.nodes import Download, Host, Join, Node, Parts, Run, Signal, Upload
+from taskgraph.graph.nodes import Download, Host, Join, Node, Parts, Run, Send, Signal, Upload
 from taskgraph.graph.origin import INTERNAL, Origin, caller
 from taskgraph.graph.verbs import Verbs
+from taskgraph.host.arrays import Array
+from taskgraph.host.forms import Region
+from taskgraph.host.strided import Picks
 from taskgraph.tiles.grid import Place
 from taskgraph.tiles.job import Job
+from taskgraph.tiles.reading import TileScope
 
 logger = logging.getLogger("taskgraph")
 
@@ -279,9 +283,9 @@ class Scope(Verbs[Event]):
         runner.put(partial(runner.engine.declare, [begin, end]))  # both or neither
         return begun
 
-    def _tile(self, place: Place) -> "Tile":
+    def _tile(self, place: Place, of: tiling.Tiling) -> "Tile":
         self._owner.needs_join = True
-        return Tile(self._runner, segments.Scope(self._owner.family, self._owner), self, place)
+        return Tile(self._runner, segments.Scope(self._owner.family, self._owner), self, place, of)
 
     def _tilings_before(self, node: Node) -> list[Node]:
         return tiling.to_follow(self._runner, self._owner, node.accesses, tiling.touched_by(node))
@@ -392,12 +396,30 @@ class Scope(Verbs[Event]):
                 leaving_with.add_note(f"Also: {error}")
 
 
-class Tile(Scope):
+class Tile(Scope, TileScope):
     """The scope of one tile of `map_tiles`."""
 
-    def __init__(self, runner: Runner, state: segments.Scope, parent: Scope, place: Place) -> None:
+    def __init__(
+        self, runner: Runner, state: segments.Scope, parent: Scope, place: Place, of: tiling.Tiling
+    ) -> None:
         super().__init__(runner, state, parent)
+        self._tiling = of
         self.inner: tuple[slice, ...] = place.inner
         """The slices of its buffers without the halo."""
         self.region: tuple[slice, ...] = place.region
         """The same elements' slices of the whole array."""
+
+    def _accept(self, storage: Storage) -> None:
+        super()._accept(storage)
+        storage.spare = self._tiling.block_sizes.spare_for(storage)
+
+    def _tilings_before(self, node: Node) -> list[Node]:
+        if not self._tiling.is_oldest:
+            return super()._tilings_before(node)
+        self._tiling.note_use(node.accesses)
+        return []
+
+    def _copy_in_picks(self, buffer: Buffer, array: Array, picks: Picks, after: Sequence[Event]) -> None:
+        region = Region(array, buffer.dtype, True, picks)
+        self._declare(Send(None, caller(), self._use(buffer, False, True), region), self._nodes(after), array)
+        region.sample = region.form.sample(array)

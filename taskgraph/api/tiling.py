@@ -24,6 +24,7 @@ from taskgraph.graph.buffers import Access, Storage
 from taskgraph.graph.nodes import Fetch, Node, Step, Transfer
 from taskgraph.graph.origin import calling_from
 from taskgraph.host.arrays import Array
+from taskgraph.tiles.blocks import BlockSizes
 from taskgraph.tiles.grid import Place
 from taskgraph.tiles.job import Job
 
@@ -43,7 +44,7 @@ class TilingScope(ItemScope, Protocol):
     def scope(self) -> "TilingScope": ...
     def event(self, *, name: str) -> UserEvent: ...
     def host(self, function: Any, /, *, after: Any, name: str) -> Event: ...
-    def _tile(self, place: Place) -> Any: ...
+    def _tile(self, place: Place, of: "Tiling") -> Any: ...
 
 
 class Tiling:
@@ -62,6 +63,9 @@ class Tiling:
         self._used: dict[Storage, bool] = {}
         self._used_later: dict[Storage, bool] = {}
         """Those that tiles have used, and that later calls have without waiting: whether each was written."""
+        self.is_oldest = False
+        """As of the latest tile. Its nodes then have no other tiling to follow."""
+        self.block_sizes = BlockSizes()
         self._scope, self._end = scope.scope(), scope.event(name="map_tiles")
         self._from_the_call = calling_from(self._end._node.origin)
         self.event = Event(runner, self._end._node, self._end._result)
@@ -111,14 +115,15 @@ class Tiling:
 
     def note_use(self, accesses: Sequence[Access]) -> None:
         """By one of its own tiles."""
-        older = [access for access in accesses if access.storage in self._older]
-        for access in older:
+        for access in accesses:
+            if access.storage not in self._older:
+                continue
             if _conflicts(access, self._used_later):
                 raise UsageError(
                     f"a tile uses {access.storage}, which a later call has used already: "
                     "wait for map_tiles before another scope uses that buffer"
                 )
-        _note(older, self._used)
+            _note([access], self._used)
 
     def _has_array(self, array: Array, writes: bool) -> bool:
         stores = self._job.outs + self._job.sources * writes
@@ -143,7 +148,9 @@ class Tiling:
     def _declare(self, place: Place) -> None:
         number, self._declared = self._declared, self._declared + 1
         earlier = [self._opened, self._under_way.get(number - self._job.ahead)]
-        tile = self._scope._tile(place).__enter__()
+        self.is_oldest = running(self._runner)[:1] == [self]
+        self.block_sizes.begin_tile()
+        tile = self._scope._tile(place, self).__enter__()
         try:
             self._job.declare(
                 tile, place, [each for each in earlier if each and each._node.outcome is not True]

@@ -36,7 +36,6 @@ from taskgraph.engine.runs import Runs
 from taskgraph.graph.launches import Shader
 from taskgraph.graph.nodes import Compute
 from taskgraph.host.arrays import Array
-from taskgraph.host.strided import gather, scatter
 from taskgraph.plan.profile import Profile
 from taskgraph.units import UNLIMITED, KiB
 
@@ -204,7 +203,7 @@ class SimulatedDevice:
             return
         for tag, block, at, region, start, nbytes in job.batch.fills if self._kernels is not None else ():
             if tag not in job.skipped:
-                gather(region.view(), region.form.packed, start, self._memory[block][at : at + nbytes])
+                region.form.gather(region.address, start, self._memory[block][at : at + nbytes])
         for tag, region in job.batch.checks:
             if tag not in job.skipped and region.form.sample(region.view()) != region.sample:
                 self.stages.note_changed(job, tag)
@@ -228,7 +227,7 @@ class SimulatedDevice:
             if tag in reporting:  # the engine reads this one, even where no data moves
                 region.view()[...] = 0
             elif self._kernels is not None and tag not in job.skipped:
-                scatter(region.view(), region.form.packed, start, self._memory[block][at : at + nbytes])
+                region.form.scatter(region.address, start, self._memory[block][at : at + nbytes])
         self.stages.finish(job)
         self._proceed()
 

@@ -56,11 +56,13 @@ class Storage:
     """The id of the last node to give it a new block, and all new content."""
     last_node: int = NEVER
     """Once its release has been declared, the id of the last node that may use it."""
+    spare: int = 0
+    """Bytes that its block has besides, so that it can take the place of a larger one."""
 
     @property
     def padded(self) -> int:
         """Its size on the device, which works in 4-byte words."""
-        return (self.nbytes + 3) & ~3
+        return (self.nbytes + self.spare + 3) & ~3
 
     @property
     def label(self) -> str:
@@ -202,6 +204,11 @@ class Buffer:
         if inner or not np.dtype(dtype).isnative:
             raise UsageError(
                 f"a buffer cannot be viewed as {dtype!r}: use a plain dtype in native byte order"
+            )
+        if element.itemsize == self.dtype.itemsize:
+            form = element, self.shape
+            return Buffer(
+                self._storage, form, self._start, self._stop, self._base or self, None, self._layout
             )
         return self._view(self._placement().resized(element.itemsize), element)
 

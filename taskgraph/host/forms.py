@@ -4,6 +4,7 @@ The engine and the executors see only these. Whoever makes a region keeps its ar
 """
 
 import ctypes
+import itertools
 import math
 import random
 import struct
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from taskgraph.host.arrays import Array, DType, Shape
-from taskgraph.host.strided import is_dense
+from taskgraph.host.strided import Pick, Picks, gather, gather_picks, is_dense, picked_shape, scatter
 
 _SAMPLES = 16
 _WIDEST_SAMPLE = 256
@@ -33,10 +34,13 @@ FORMS: "weakref.WeakValueDictionary[int, Form]" = weakref.WeakValueDictionary()
 class Form:
     """How an array's bytes go to or from the packed bytes of a buffer of the dtype `packed`."""
 
-    def __init__(self, shape: Shape, strides: Shape, dtype: DType, packed: DType, upwards: bool) -> None:
+    def __init__(
+        self, shape: Shape, strides: Shape, dtype: DType, packed: DType, upwards: bool, picks: Picks
+    ) -> None:
+        """With `picks`, an upload takes those positions of each axis in place of all."""
         self.shape, self.strides, self.dtype, self.packed = shape, strides, dtype, packed
-        self.upwards = upwards
-        self.nbytes = math.prod(shape) * packed.itemsize
+        self.upwards, self.picks = upwards, picks
+        self.nbytes = math.prod(picked_shape(picks) if picks else shape) * packed.itemsize
         reaches = [stride * (length - 1) for length, stride in zip(shape, strides, strict=True)]
         self.low = sum(min(reach, 0) for reach in reaches)
         self.high = sum(max(reach, 0) for reach in reaches) + dtype.itemsize
@@ -53,8 +57,11 @@ class Form:
             # NumPy's `take` lets go of the GIL for an instant, which starves a thread that waits for it.
             gaps = np.diff(places, prepend=-width) - width
             self._read_elements: Any = struct.Struct("".join(f"{gap}x{width}s" for gap in gaps)).unpack_from
-        head = [unit, len(axes), len(fields), len(places), width, *(word for axis in axes for word in axis)]
-        self._table = np.concatenate([head, places, fields.ravel()], dtype=np.int64)
+        all_picks = [(n, first * stride, step * stride) for stride, some in axes for n, first, step in some]
+        firsts = itertools.accumulate((len(some) for _, some in axes), initial=0)
+        rows = [(*picked_shape([some]), stride, next(firsts)) for stride, some in axes] + all_picks
+        head = [unit, len(axes), len(all_picks), len(fields), len(places), width]
+        self._table = np.concatenate([head, places, np.array(rows, np.int64), fields], None, dtype=np.int64)
         self.table_address = address_of(self._table)
         """The same for the native executor, as copies.c reads it."""
         FORMS[self.table_address] = self
@@ -66,6 +73,16 @@ class Form:
             return np.ndarray(self.shape, f"V{self.dtype.itemsize}", raw, -self.low, self.strides)
         return np.ndarray(self.shape, self.dtype, raw, -self.low, self.strides)
 
+    def gather(self, address: int, start: int, into: Array) -> None:
+        """Write the packed bytes from `start` on to all of `into`."""
+        if self.picks:
+            gather_picks(self.view(address), self.picks, self.packed, start, into)
+        else:
+            gather(self.view(address), self.packed, start, into)
+
+    def scatter(self, address: int, start: int, data: Array) -> None:
+        scatter(self.view(address), self.packed, start, data)
+
     def sample(self, array: Array) -> bytes:
         """The bytes of a few elements, without padding. They differ only if the array has changed."""
         if self._samples_elements:
@@ -75,20 +92,29 @@ class Form:
     def _bytes(self, address: int) -> Array:
         return bytes_at(address + self.low, self.high - self.low)
 
-    def _layout(self) -> tuple[int, list[tuple[int, int]], Array]:
-        """The longest unit that can be copied in one go, the axes along which it repeats, and its fields."""
+    def _layout(self) -> tuple[int, list[tuple[int, tuple[Pick, ...]]], Array]:
+        """The longest unit that can be copied in one go, the axes along which it repeats, and its fields.
+
+        An axis is its stride and its picks.
+        """
         dtype, unit = self.dtype, self.packed.itemsize
         as_it_lies = dtype == self.packed and (self.upwards or is_dense(dtype))
-        axes: list[tuple[int, int]] = []
-        for length, stride in reversed(list(zip(self.shape, self.strides, strict=True))):
-            if length == 1:
+        axes: list[tuple[int, tuple[Pick, ...]]] = []
+        whole_length = 0  # of the outermost axis so far, if all of that is taken
+        for axis in reversed(range(len(self.shape))):
+            length, stride = self.shape[axis], self.strides[axis]
+            if self.picks and self.picks[axis] != (Pick(length, 0, 1),):
+                axes.insert(0, (stride, self.picks[axis]))
+                whole_length = 0
+            elif length == 1:
                 continue
-            if not axes and stride == unit and (as_it_lies or dtype.names is None):
+            elif not axes and stride == unit and (as_it_lies or dtype.names is None):
                 unit *= length
-            elif axes and stride == math.prod(axes[0]):
-                axes[0] = length * axes[0][0], axes[0][1]
+            elif whole_length and stride == whole_length * axes[0][0]:
+                whole_length *= length
+                axes[0] = axes[0][0], (Pick(whole_length, 0, 1),)
             else:
-                axes.insert(0, (length, stride))
+                axes.insert(0, (stride, (Pick(whole_length := length, 0, 1),)))
         if as_it_lies:
             return unit, axes, np.empty((0, 4), np.int64)
         return unit, axes, _fields(dtype, self.packed, unit // self.packed.itemsize)
@@ -114,7 +140,7 @@ class Form:
         return places
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _form, (self.shape, self.strides, self.dtype, self.packed, self.upwards)
+        return _form, (self.shape, self.strides, self.dtype, self.packed, self.upwards, self.picks)
 
 
 class Region:
@@ -122,9 +148,9 @@ class Region:
 
     __slots__ = ("__weakref__", "address", "form", "sample")
 
-    def __init__(self, array: Array, packed: DType, upwards: bool) -> None:
+    def __init__(self, array: Array, packed: DType, upwards: bool, picks: Picks = ()) -> None:
         self.address = _word_at(id(array) + _ADDRESS_OFFSET).value
-        self.form = _form(array.shape, array.strides, array.dtype, packed, upwards)
+        self.form = _form(array.shape, array.strides, array.dtype, packed, upwards, picks)
         self.sample: bytes | None = None
         """What a borrowed source held when it was declared."""
 
@@ -142,8 +168,8 @@ def address_of(array: Array) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _form(shape: Shape, strides: Shape, dtype: DType, packed: DType, upwards: bool) -> Form:
-    return Form(shape, strides, dtype, packed, upwards)
+def _form(shape: Shape, strides: Shape, dtype: DType, packed: DType, upwards: bool, picks: Picks) -> Form:
+    return Form(shape, strides, dtype, packed, upwards, picks)
 
 
 def _fields(host: DType, packed: DType, count: int) -> Array:

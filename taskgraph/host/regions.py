@@ -17,6 +17,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from taskgraph.host.forms import address_of
 from taskgraph.host.strided import is_dense
 
 Array = np.ndarray[Any, np.dtype[Any]]
@@ -240,7 +241,7 @@ class _Grid:
 def _locate(array: Array) -> tuple[int, _Form]:
     """The lowest address of `array`, and the form of its bytes from there on."""
     below, form = _normalise(array.shape, array.strides, array.itemsize)
-    return array.ctypes.data - below, form
+    return address_of(array) - below, form
 
 
 @lru_cache(maxsize=1024)

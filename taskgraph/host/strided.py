@@ -5,20 +5,39 @@ own at most in byte order and field offsets. Threads may work on disjoint ranges
 if the ranges meet inside an element. Temporaries stay within two blocks, or one element.
 """
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Array = np.ndarray[Any, np.dtype[Any]]
 DType = np.dtype[Any]
+Shape = tuple[int, ...]
 
 _BLOCK_BYTES = 384 * 1024
 _LONG_ROW_BYTES = 256
 _SMALL_SIZE = 4096
 _FEW_CHANNELS = 4
 _BYTE = np.dtype(np.uint8)
+
+
+class Pick(NamedTuple):
+    """Evenly spaced positions along an axis. With a step of 0, one is repeated."""
+
+    length: int
+    first: int
+    step: int
+
+
+Picks = tuple[tuple[Pick, ...], ...]
+"""For each axis of an array, the positions to take, in their order."""
+
+
+def picked_shape(picks: Iterable[tuple[Pick, ...]]) -> Shape:
+    return tuple(sum(pick.length for pick in axis) for axis in picks)
 
 
 def gather(array: Array, dtype: DType, start: int, into: Array) -> None:
@@ -37,6 +56,34 @@ def gather(array: Array, dtype: DType, start: int, into: Array) -> None:
             part.view(dtype).reshape(block.shape)[...] = block
         else:
             part[...] = np.frombuffer(_packed(block, dtype), _BYTE, len(part), skip)
+
+
+def gather_picks(array: Array, picks: Picks, dtype: DType, start: int, into: Array) -> None:
+    """As `gather`, of the array that the picks make."""
+    same, shape = array.dtype == dtype, picked_shape(picks)
+    if same and dtype.names:
+        dtype = np.dtype((np.void, dtype.itemsize))
+        array = array.view(dtype)
+    direct = same and _has_long_rows(array)
+    for corner, lengths, skip, part in _boxes(shape, dtype.itemsize, start, into, direct):
+        in_place = direct and len(part) == math.prod(lengths) * dtype.itemsize
+        block = part.view(dtype).reshape(lengths) if in_place else np.zeros(lengths, dtype)
+        for axes in itertools.product(*map(_within, picks, corner, lengths)):
+            target, source = zip(*axes, strict=True)
+            _copy(block[target], array[source])
+        if not in_place:
+            part[...] = np.frombuffer(block, _BYTE, len(part), skip)
+
+
+def _within(picks: tuple[Pick, ...], start: int, length: int) -> Iterator[tuple[slice, slice]]:
+    """Of the picks' share in a range of an axis: where it lies in that range, and where in the array."""
+    at = -start
+    for count, first, step in picks:
+        if (low := max(at, 0)) < (high := min(at + count, length)):
+            first += (low - at) * step
+            stop = first + (high - low) * step if step else first + 1
+            yield slice(low, high), slice(first, stop if stop >= 0 else None, step or 1)
+        at += count
 
 
 def scatter(array: Array, dtype: DType, start: int, data: Array) -> None:
@@ -58,26 +105,33 @@ def scatter(array: Array, dtype: DType, start: int, data: Array) -> None:
 def _blocks(
     array: Array, dtype: DType, start: int, data: Array, direct: bool
 ) -> Iterator[tuple[Array, int, Array]]:
-    """Cut a range into (view of `array`, bytes of it before the range, matching part of `data`).
-
-    An element that the range covers only partly is a block by itself. A `direct` copy needs no temporary,
-    so its blocks are as large as they can be: each costs the thread a wait for the GIL.
-    """
+    """As `_boxes`, with a view of `array` for each."""
     array = np.atleast_1d(array.squeeze())
-    shape, itemsize = array.shape, dtype.itemsize
+    for corner, lengths, skip, part in _boxes(array.shape, dtype.itemsize, start, data, direct):
+        axis = next((axis for axis, length in enumerate(lengths) if length > 1), array.ndim - 1)
+        yield array[corner[:axis]][corner[axis] : corner[axis] + lengths[axis]], skip, part
+
+
+def _boxes(
+    shape: Shape, itemsize: int, start: int, data: Array, direct: bool
+) -> Iterator[tuple[Shape, Shape, int, Array]]:
+    """Cut a range into boxes: the corner, the lengths, the bytes before the range, and the part of `data`.
+
+    An element that the range covers only partly is a box by itself. A `direct` copy needs no temporary,
+    so its boxes are as large as they can be: each costs the thread a wait for the GIL.
+    """
     while len(data):
         first, skip = divmod(start, itemsize)
         room = 1 if skip else max(1, (len(data) if direct else min(len(data), _BLOCK_BYTES)) // itemsize)
+        corner = tuple(map(int, np.unravel_index(first, shape)))
         # Take whole rows of the outermost axis at which the position is aligned and a row fits.
         axis, row = len(shape) - 1, 1
-        while axis and first % shape[axis] == 0 and row * shape[axis] <= room:
-            first //= shape[axis]
+        while axis and not corner[axis] and row * shape[axis] <= room:
             row *= shape[axis]
             axis -= 1
-        *outer, index = map(int, np.unravel_index(first, shape[: axis + 1]))
-        block = array[tuple(outer)][index : index + room // row]
-        nbytes = block.size * itemsize - skip
-        yield block, skip, data[:nbytes]
+        rows = min(room // row, shape[axis] - corner[axis])
+        nbytes = rows * row * itemsize - skip
+        yield corner, (*[1] * axis, rows, *shape[axis + 1 :]), skip, data[:nbytes]
         start, data = start + nbytes, data[nbytes:]
 
 

@@ -43,21 +43,21 @@ class Grid:
 
     def __iter__(self) -> Iterator[Place]:
         """In C order."""
+        starts = self._starts()
         for number in range(len(self)):
-            corner: list[int] = []
-            for starts in reversed(self._starts()):
-                number, index = divmod(number, len(starts))
-                corner.insert(0, starts[index])
-            axes = list(zip(corner, self.chunks, self.shape, self.depth, strict=True))
-            region = tuple(slice(start, min(start + chunk, length)) for start, chunk, length, _ in axes)
-            inner = tuple(slice(halo, halo + n) for halo, n in zip(self.depth, shape_of(region), strict=True))
-            yield Place(region, inner, tuple(axis.start + axis.stop for axis in inner))
+            axes = []
+            for axis in reversed(range(len(starts))):
+                number, index = divmod(number, len(starts[axis]))
+                start, halo = starts[axis][index], self.depth[axis]
+                length = min(self.chunks[axis], self.shape[axis] - start)
+                axes.append((slice(start, start + length), slice(halo, halo + length), length + 2 * halo))
+            yield Place(*zip(*reversed(axes), strict=True)) if axes else Place((), (), ())
 
     def stretches(self, place: Place, boundary: Any) -> list[list[Stretch]]:
         """For each axis. If the boundary is a number, none covers what lies outside the array."""
         rule = boundary if isinstance(boundary, str) else None
         return [
-            list(_stretches(axis.start - halo, axis.stop + halo, length, rule))
+            stretches_of(axis.start - halo, axis.stop + halo, length, rule)
             for axis, halo, length in zip(place.region, self.depth, self.shape, strict=True)
         ]
 
@@ -76,8 +76,9 @@ def as_slice(positions: range, origin: int = 0) -> slice:
     return slice(start, stop if stop >= 0 else None, positions.step)
 
 
-def _stretches(start: int, stop: int, length: int, rule: str | None) -> Iterator[Stretch]:
-    at = start
+def stretches_of(start: int, stop: int, length: int, rule: str | None) -> list[Stretch]:
+    """Of the positions `start:stop` of an axis, which may reach beyond its ends."""
+    at, found = start, []
     while at < stop:
         count = min(stop, 0 if at < 0 else length if at < length else stop) - at
         if 0 <= at < length:
@@ -89,8 +90,9 @@ def _stretches(start: int, stop: int, length: int, rule: str | None) -> Iterator
         else:
             count = len(taken := _repeated(at, length, rule)[:count])
         if taken:
-            yield Stretch(slice(at - start, at - start + count), taken)
+            found.append(Stretch(slice(at - start, at - start + count), taken))
         at += count
+    return found
 
 
 def _repeated(at: int, length: int, rule: str) -> range:

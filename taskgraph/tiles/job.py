@@ -12,11 +12,11 @@ import numpy as np
 
 from taskgraph.errors import MemoryLimitError, UsageError
 from taskgraph.graph.buffers import Buffer
-from taskgraph.graph.verbs import Handle, Verbs
+from taskgraph.graph.verbs import Handle
 from taskgraph.host.arrays import fill_pattern
 from taskgraph.tiles.grid import BOUNDARIES, Grid, Place, Shape, shape_of
 from taskgraph.tiles.overlap import are_the_same, may_overlap
-from taskgraph.tiles.reading import ArrayReader, StoreReader
+from taskgraph.tiles.reading import ArrayReader, StoreReader, TileScope
 from taskgraph.tiles.sizing import choose_chunks
 from taskgraph.tiles.stores import Store, view_of
 from taskgraph.units import RESERVE, GiB, format_bytes
@@ -63,7 +63,7 @@ class Job:
             for store in self.sources
         ]
 
-    def declare(self, tile: Verbs[Any], place: Place, after: Sequence[Any]) -> None:
+    def declare(self, tile: TileScope, place: Place, after: Sequence[Any]) -> None:
         buffers = [tile.buffer(place.shape, store.dtype, name="tile") for store in self.sources]
         for reader, buffer in zip(self._readers, buffers, strict=True):
             reader.upload(tile, place, buffer, after)

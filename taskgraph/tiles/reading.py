@@ -2,9 +2,10 @@
 
 import itertools
 import math
+from abc import abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.verbs import Verbs
 from taskgraph.host.arrays import Array
-from taskgraph.tiles.grid import Box, Grid, Place, Shape, Stretch, as_slice, shape_of
+from taskgraph.host.strided import Pick, Picks
+from taskgraph.tiles.grid import Box, Grid, Place, Shape, Stretch, as_slice, shape_of, stretches_of
 from taskgraph.tiles.stores import Store, view_of
 
 Block = tuple[range, ...]
@@ -23,20 +25,53 @@ _WORTH_KEEPING = 1.5
 """Blocks are kept once halos would have each chunk decoded this many times."""
 
 
+class TileScope(Verbs[Any]):
+    """What a reader needs of a tile's scope."""
+
+    @abstractmethod
+    def _copy_in_picks(self, buffer: Buffer, array: Array, picks: Picks, after: Sequence[Any]) -> None: ...
+
+
 class ArrayReader:
-    """Each part of the halo is a view of the array, so nothing is copied on the host but to staging."""
+    """A tile goes up in one transfer, straight from the array, even if its halo lies beyond the edge."""
 
     def __init__(self, array: Array, grid: Grid, boundary: Any) -> None:
         self._array, self._grid, self._boundary = array, grid, boundary
+        self._rule = boundary if isinstance(boundary, str) else None
 
-    def upload(self, tile: Verbs[Any], place: Place, buffer: Buffer, after: Sequence[Any]) -> None:
-        stretches = self._grid.stretches(place, self._boundary)
-        if _has_constant(place, stretches):
+    def upload(self, tile: TileScope, place: Place, buffer: Buffer, after: Sequence[Any]) -> None:
+        axes = [
+            _along(axis.start - halo, axis.stop + halo, length, self._rule)
+            for axis, halo, length in zip(place.region, self._grid.depth, self._grid.shape, strict=True)
+        ]
+        taken = view_of(self._array, tuple(axis.taken for axis in axes))
+        if self._rule is not None:
+            tile._copy_in_picks(buffer, taken, tuple(axis.picks for axis in axes), after)
+            return
+        if taken.shape != place.shape:
             tile.fill(buffer, self._boundary, after=after)
-        for axes in itertools.product(*stretches):
-            view = buffer[tuple(axis.into for axis in axes)]
-            taken = view_of(self._array, tuple(as_slice(axis.taken) for axis in axes))
-            tile.copy_in(view, np.broadcast_to(taken, view.shape), after=after)
+        tile.copy_in(buffer[tuple(axis.into for axis in axes)], taken, after=after)
+
+
+class _Along(NamedTuple):
+    """Along one axis, what a tile takes from an array."""
+
+    into: slice
+    taken: slice
+    picks: tuple[Pick, ...]
+    """Within what is taken."""
+
+
+@lru_cache(maxsize=4096)
+def _along(start: int, stop: int, length: int, rule: str | None) -> _Along:
+    found = stretches_of(start, stop, length, rule)
+    ends = [position for _, taken in found for position in (taken[0], taken[-1])]
+    low, high = min(ends), max(ends) + 1
+    picks = []
+    for into, taken in found:
+        count = into.stop - into.start
+        picks.append(Pick(count, taken[0] - low, taken.step if count == len(taken) else 0))
+    return _Along(slice(found[0].into.start, found[-1].into.stop), slice(low, high), tuple(picks))
 
 
 class _Share(NamedTuple):

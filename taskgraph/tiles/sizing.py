@@ -9,7 +9,8 @@ from taskgraph.units import RESERVE, MiB
 
 _TEMPORARIES = 3
 """The function's needs cannot be known, so it gets room for this many arrays of floats."""
-_TILES_IN_THE_LIMIT = 2
+_SHARE_OF_THE_LIMIT, _LARGEST_SHARE = 0.7, 0.75
+"""Tiles take turns with the same blocks, so only staging needs the rest. Fewer tiles cost less in Python."""
 _LARGEST_BINDING = 128 * MiB  # every device allows this
 _WITHOUT_A_LIMIT = 512 * MiB
 _TOO_COSTLY = 3.0
@@ -27,8 +28,8 @@ def choose_chunks(
     sizes = [store.dtype.itemsize for store in (*sources, *outs)] + [4] * (not outs)
     widest = max(4, *sizes)
     in_the_limit = ((limit or _WITHOUT_A_LIMIT) - RESERVE) // (sum(sizes) + _TEMPORARIES * widest)
-    most = min(in_the_limit * 3 // 4, _LARGEST_BINDING // widest)
-    aim = min(in_the_limit // _TILES_IN_THE_LIMIT, most)
+    most = min(in_the_limit * _LARGEST_SHARE, _LARGEST_BINDING // widest)
+    aim = min(in_the_limit * _SHARE_OF_THE_LIMIT, most)
     costs = _Costs(shape, depth, sources, outs)
     chunks = tuple(max(min(given or length, length), 1) for given, length in zip(wanted, shape, strict=True))
     while math.prod(shape) and (size := costs.size(chunks)) > aim:

@@ -13,7 +13,6 @@ from taskgraph.backends.webgpu import native
 from taskgraph.backends.webgpu.lists import StagingRecord, Times
 from taskgraph.backends.webgpu.recorder import Recorder, rows
 from taskgraph.host.forms import FORMS, bytes_at
-from taskgraph.host.strided import gather, scatter
 from taskgraph.units import KiB, MiB
 
 # Each part costs its thread a wait for the GIL, so parts are large. A small copy is not worth a thread.
@@ -246,7 +245,7 @@ class PythonExecutor:
         for tag, staging, at, host, table, start, nbytes in part:
             if tag not in job.skipped:
                 form, staged = FORMS[table], bytes_at(StagingRecord.from_address(staging).memory + at, nbytes)
-                (gather if upwards else scatter)(form.view(host), form.packed, start, staged)
+                (form.gather if upwards else form.scatter)(host, start, staged)
         self._lock.acquire()
         self._copying, job.parts_left = self._copying - 1, job.parts_left - 1
         if not job.parts_left and upwards:

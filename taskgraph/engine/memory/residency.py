@@ -38,7 +38,8 @@ class Residency:
             if (storage := access.storage) in device.resident:
                 continue
             # A new buffer simply takes a block from the pool while memory is plentiful.
-            size, is_new = (storage.nbytes + 3) & ~3, not (contents.backups or storage.adopted)
+            size = (storage.nbytes + storage.spare + 3) & ~3
+            is_new = not (contents.backups or storage.adopted)
             is_easy = is_new and ledger.live + size <= self.plenty and storage.last_node >= node.id
             if is_easy and (block := self._pooled(device, size, not access.reads)):
                 node.owner.started = True

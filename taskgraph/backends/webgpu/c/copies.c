@@ -8,14 +8,19 @@
 enum { MOST_AXES = 64, TILE = 32, LONG_RUN = 2048, PREFETCH = 4096, LARGE_COPY = 256 << 10 };
 
 // The array is units of `unit` packed bytes, repeated along some axes. Without fields, a unit lies in the
-// host as it does in staging. The words go on with the axes, the sample's places, and the fields.
+// host as it does in staging. The words go on with the sample's places, the axes, the picks, and the fields.
 typedef struct {
-    Word unit, axes, fields, places, sample_width, rest[];
+    Word unit, axes, picks, fields, places, sample_width, rest[];
 } Form;
 
+// Its positions are those of some picks in a row. Only a halo beyond the array's edge makes that several.
 typedef struct {
-    Word length, stride;
+    Word length, stride, first_pick;
 } Axis;
+
+typedef struct {
+    Word length, offset, stride;
+} Pick;
 
 // `flip` reverses the bytes of each word, as a mask on their index.
 typedef struct {
@@ -51,6 +56,10 @@ static void move(char *host, char *staged, Word nbytes, bool upwards, bool strea
 }
 
 static void move_units(char *host, Word stride, char *staged, Word unit, Word count, bool upwards, bool streams) {
+    if (stride == unit) {
+        move(host, staged, count * unit, upwards, streams);
+        return;
+    }
     char *to = upwards ? staged : host, *from = upwards ? host : staged;
     Word to_step = upwards ? unit : stride, from_step = upwards ? stride : unit;
     // With a constant size, the compiler turns memcpy into one instruction.
@@ -77,57 +86,75 @@ static void move_fields(char *host, char *staged, const Field *fields, Word coun
     }
 }
 
+// Units that lie end to end and only need their bytes reversed are one long field.
+static void move_records(char *host, Word stride, char *staged, Word unit, Word count, const Field *fields, Word each, bool upwards) {
+    if (each == 1 && fields->nbytes == unit && !fields->host && stride == unit)
+        move_fields(host, staged, &(Field){0, 0, count * unit, fields->flip}, 1, 0, count * unit, upwards);
+    else for (Word i = 0; i < count; i++) move_fields(host + i * stride, staged + i * unit, fields, each, 0, unit, upwards);
+}
+
 // For a transposed array: whole rows, a few columns at a time, so that each cache line is fetched once.
-static void move_tiles(char *host, Axis down, Axis across, char *staged, Word unit, Word rows, bool upwards) {
-    for (Word column = 0; column < across.length; column += TILE)
-        for (Word row = 0; row < rows; row++)
-            move_units(host + row * down.stride + column * across.stride, across.stride,
-                       staged + (row * across.length + column) * unit, unit,
-                       least(TILE, across.length - column), upwards, false);
+static void move_tiles(char *host, Word down, Word rows, const Pick *across, Word columns, char *staged, Word unit, bool upwards) {
+    for (Word first = 0; first < columns; first += across++->length)
+        for (Word column = 0; column < across->length; column += TILE)
+            for (Word row = 0; row < rows; row++)
+                move_units(host + row * down + across->offset + column * across->stride, across->stride,
+                           staged + (row * columns + first + column) * unit, unit,
+                           least(TILE, across->length - column), upwards, false);
+}
+
+// What is left of the pick that holds this position of its axis.
+static Pick pick_from(const Pick *pick, Word index) {
+    while (index >= pick->length) index -= pick++->length;
+    return (Pick){pick->length - index, pick->offset + index * pick->stride, pick->stride};
 }
 
 void copy_part(const Copy *copy, Word done, Word nbytes, bool upwards) {
     const Form *form = (const Form *)copy->form;
-    const Axis *axes = (const Axis *)form->rest;
-    const Field *fields = form->fields ? (const Field *)(form->rest + 2 * form->axes + form->places) : NULL;
-    char *staged = (char *)((const Staging *)copy->staging)->memory + copy->at + done, *host = (char *)copy->host;
+    const Axis *axes = (const Axis *)(form->rest + form->places);
+    const Pick *picks = (const Pick *)(axes + form->axes);
+    const Field *fields = form->fields ? (const Field *)(picks + form->picks) : NULL;
+    char *staged = (char *)((const Staging *)copy->staging)->memory + copy->at + done;
     Word unit = form->unit, last = form->axes - 1, skip = (copy->start + done) % unit, index[MOST_AXES];
     bool streams = copy->nbytes >= LARGE_COPY && can_stream();
-    for (Word axis = last, position = (copy->start + done) / unit; axis >= 0; position /= axes[axis--].length) {
+    for (Word axis = last, position = (copy->start + done) / unit; axis >= 0; position /= axes[axis--].length)
         index[axis] = position % axes[axis].length;
-        host += index[axis] * axes[axis].stride;
-    }
-    while (nbytes) {
-        Word axis = last, steps = 1, moved = least(nbytes, unit - skip), whole = nbytes / unit;
+    Pick left[MOST_AXES];
+    char *hosts[MOST_AXES + 1];  // by how many of the indices they take into account
+    hosts[0] = (char *)copy->host;
+    for (Word axis = 0; nbytes;) {
+        for (; axis <= last; axis++) {  // those whose index has changed, and the ones inside them
+            left[axis] = pick_from(picks + axes[axis].first_pick, index[axis]);
+            hosts[axis + 1] = hosts[axis] + left[axis].offset;
+        }
+        char *host = hosts[last + 1];
+        Word steps = 1, moved = least(nbytes, unit - skip), whole = nbytes / unit;
+        axis = last;
         if (last < 0 || moved < unit) {
             if (fields) move_fields(host, staged, fields, form->fields, skip, moved, upwards);
             else move(host + skip, staged, moved, upwards, streams);
         } else if (!fields && last && !index[last] && whole >= axes[last].length && unit < 64 &&
                    llabs(axes[last - 1].stride) < llabs(axes[last].stride)) {
+            Word columns = axes[last].length;
             axis = last - 1;
-            steps = least(least(TILE, whole / axes[last].length), axes[axis].length - index[axis]);
-            moved = steps * axes[last].length * unit;
-            move_tiles(host, axes[axis], axes[last], staged, unit, steps, upwards);
+            steps = least(least(TILE, whole / columns), left[axis].length);
+            moved = steps * columns * unit;
+            move_tiles(hosts[last], left[axis].stride, steps, picks + axes[last].first_pick, columns, staged, unit, upwards);
         } else {
-            steps = least(whole, axes[last].length - index[last]);
+            steps = least(whole, left[last].length);
             moved = steps * unit;
-            if (!fields) move_units(host, axes[last].stride, staged, unit, steps, upwards, streams);
-            else for (Word i = 0; i < steps; i++)
-                move_fields(host + i * axes[last].stride, staged + i * unit, fields, form->fields, 0, unit, upwards);
+            if (fields) move_records(host, left[last].stride, staged, unit, steps, fields, form->fields, upwards);
+            else move_units(host, left[last].stride, staged, unit, steps, upwards, streams);
         }
         staged += moved, nbytes -= moved, skip = 0;
-        for (; nbytes && axis >= 0; axis--, steps = 1) {
-            Word next = index[axis] + steps < axes[axis].length ? index[axis] + steps : 0;
-            host += (next - index[axis]) * axes[axis].stride;
-            if ((index[axis] = next)) break;
-        }
+        for (; nbytes && (index[axis] += steps) == axes[axis].length; axis--, steps = 1) index[axis] = 0;
     }
     if (streams) finish_streaming();
 }
 
 bool sample_matches(const Check *check, const char *samples) {
     const Form *form = (const Form *)check->form;
-    const Word *places = form->rest + 2 * form->axes, width = form->sample_width;
+    const Word *places = form->rest, width = form->sample_width;
     for (Word i = 0; i < form->places; i++)
         if (memcmp((char *)check->host + places[i], samples + check->sample + i * width, width)) return false;
     return true;
