@@ -35,9 +35,10 @@ class Widened:
     def __setitem__(self, region: Region, values: Array) -> None:
         stored, into = self._before.source.channels()[region], self._target.channels()[region]
         # Only the change is taken from the device, so the bits that float32 lacks are not lost.
-        change = np.nan_to_num(values.astype(float) - self._before[region], copy=False)
-        convert(stored + change, into)
-        np.copyto(into, stored, where=change == 0)
+        change = np.nan_to_num(np.subtract(values, self._before[region], dtype=float), copy=False)
+        is_same = change == 0
+        convert(np.add(stored, change, out=change), into)
+        np.copyto(into, stored, where=is_same)
         if (nodata := self._target.nodata) is not None:
             hit = (into == nodata) & (stored != nodata)
             into[hit] = _next_towards(into[hit], stored[hit])

@@ -1,12 +1,16 @@
 """Runs `map_tiles`: a scope for each tile, and only a few tiles declared at a time.
 
-When a tile ends, a host step declares the next. Results must still be as if the call had declared them all.
-So a later call that may use the same data first has the rest declared, and then follows the whole job.
+When a tile ends, a host step declares the next. A store is read first, in another scope, since nodes that
+wait for a host step cost the engine several times as much.
+
+Results must still be as if the call had declared them all. So a later call that may use the same data first
+has the rest declared, and then follows the whole job.
 """
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -52,8 +56,11 @@ class Tiling:
         self._runner, self._job, self.owner = runner, job, scope._owner
         self._bar = progress_bar(len(job.grid), "tile") if progress else None
         self._places, self._declared = iter(job.grid), 0
+        self._begun: deque[Place] = deque()
+        """The next tiles to declare. Their reads have been."""
+        self._reading: dict[int, Event] = {}
         self._under_way: dict[int, Event] = {}
-        """By a tile's number, what completes once all its nodes have ended."""
+        """By a tile's number, what completes once all its reads have ended, or all its other nodes."""
         self._lock = threading.RLock()
         self.thread: int | None = None
         """The one that is declaring a tile."""
@@ -79,7 +86,7 @@ class Tiling:
             gate = self._scope.scope().__enter__()
             self._opened = gate.host(_nothing, after=after, name="start of map_tiles")
             self._runner.tilings[self] = None
-            self._follow(gate, -1, None)
+            self._follow(gate, self._reading, -1)
         except BaseException:
             self.cancel()
             raise
@@ -132,58 +139,85 @@ class Tiling:
     def _declare_next(self) -> bool:
         """Returns whether there was a tile left."""
         with self._lock:
-            if self._has_ended or self.thread is not None or (place := next(self._places, None)) is None:
-                return False
-            try:
-                self.thread = threading.get_ident()
-                self._from_the_call(partial(self._declare, place))
-            except BaseException as error:
-                self._fail_with(error)
-                if not isinstance(error, Exception):
-                    raise
-            finally:
-                self.thread = None
-            return True
+            return bool(self._begun or self._try(self._begin)) and self._try(self._declare)
 
-    def _declare(self, place: Place) -> None:
-        number, self._declared = self._declared, self._declared + 1
-        earlier = [self._opened, self._under_way.get(number - self._job.ahead)]
+    def _try(self, declare: Callable[[], bool]) -> bool:
+        """With the lock held. An error ends the job."""
+        if self._has_ended or self.thread is not None:
+            return False
+        try:
+            self.thread = threading.get_ident()
+            return bool(self._from_the_call(declare))
+        except BaseException as error:
+            self._fail_with(error)
+            if not isinstance(error, Exception):
+                raise
+            return False
+        finally:
+            self.thread = None
+
+    def _begin(self) -> bool:
+        if (place := next(self._places, None)) is None:
+            return False
+        number = self._declared + len(self._begun)
+        self._begun.append(place)
+        if self._job.has_to_read:
+            scope: Any = self._scope.scope().__enter__()
+            try:
+                self._job.read(scope, place, self._before(number))
+            finally:
+                self._follow(scope, self._reading, number)
+        return True
+
+    def _declare(self) -> bool:
+        place, number, self._declared = self._begun.popleft(), self._declared, self._declared + 1
         self.is_oldest = running(self._runner)[:1] == [self]
         self.block_sizes.begin_tile()
         tile = self._scope._tile(place, self).__enter__()
         try:
-            self._job.declare(
-                tile, place, [each for each in earlier if each and each._node.outcome is not True]
-            )
+            self._job.declare(tile, place, self._before(number))
         finally:
-            self._follow(tile, number, place)
+            self._follow(tile, self._under_way, number, place)
+        return True
 
-    def _follow(self, scope: TilingScope, number: int, place: Place | None) -> None:
+    def _before(self, number: int) -> list[Event]:
+        """What a tile has to wait for if it is declared ahead of its time."""
+        earlier = [self._opened, self._under_way.get(number - self._job.ahead)]
+        return [each for each in earlier if each and each._node.outcome is not True]
+
+    def _follow(
+        self, scope: TilingScope, among: dict[int, Event], number: int, place: Place | None = None
+    ) -> None:
         """Leave the scope, and go on once all its nodes have ended in any way."""
         scope._owner.needs_join = True
         join = scope._leave(cancel=False)
         assert join is not None
-        ended = self._under_way[number] = Event(self._runner, join)
-        self._scope.host(partial(self._go_on, scope, ended, number, place), after=ended, name="next tile")
+        ended = among[number] = Event(self._runner, join)
+        self._scope.host(partial(self._go_on, scope, among, number, place), after=ended, name="next tile")
 
-    def _go_on(self, scope: Any, ended: Event, number: int, place: Place | None) -> None:
+    def _go_on(self, scope: Any, among: dict[int, Event], number: int, place: Place | None) -> None:
         try:
             self._opened.result()
-            scope._raise_unseen(ended._node)
+            scope._raise_unseen(among[number]._node)
             if place is not None:
                 self._job.finish(place)
             with self._lock:
-                del self._under_way[number]
+                del among[number]
                 if place is not None and self._bar is not None:
                     self._bar.update()
-                while len(self._under_way) < self._job.ahead and self._declare_next():
+                while self._declare_what_is_due():
                     pass
-                if not self._under_way and self._stop():
+                if not (self._under_way or self._reading) and self._stop():
                     self._scope._leave(cancel=False)
                     del self._runner.tilings[self]
                     self._end.set(self._job.result)
         except BaseException as error:
             self._fail_with(error)
+
+    def _declare_what_is_due(self) -> bool:
+        if self._begun and self._declared not in self._reading:
+            return self._try(self._declare)
+        return len(self._under_way) + len(self._begun) < self._job.ahead and self._try(self._begin)
 
     def _fail_with(self, error: BaseException) -> None:
         node = self._end._node
@@ -208,7 +242,7 @@ class Tiling:
 
     def _complete_with(self, failure: Failure) -> None:
         """The first failure stands for those of the other tiles, which would keep their arrays spoiled."""
-        for ended in list(self._under_way.values()):
+        for ended in [*self._reading.values(), *self._under_way.values()]:
             for other, node in list(ended._node.owner.failures.items()):
                 if failure.kind is Cancelled and not other.seen:
                     logger.error("a tile failed in a scope that was cancelled", exc_info=other.error(node))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from taskgraph.graph.layouts import Layout
@@ -22,6 +23,7 @@ class Runs(NamedTuple):
     axes: tuple[Axis, ...] = ()
 
     @classmethod
+    @lru_cache(maxsize=256)
     def between(cls, source: int, read: Layout, target: int, written: Layout) -> "Runs":
         """The layouts have one shape. The runs are as wide, and the axes as few, as they can be."""
         width, axes = read.itemsize, list[Axis]()

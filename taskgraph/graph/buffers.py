@@ -201,7 +201,7 @@ class Buffer:
     def view(self, dtype: DTypeLike) -> "Buffer":
         """A view of the same bytes as another dtype. The last axis changes its length to suit."""
         inner, element = arrays.layout((), dtype)
-        if inner or not np.dtype(dtype).isnative:
+        if element is not dtype and (inner or not np.dtype(dtype).isnative):
             raise UsageError(
                 f"a buffer cannot be viewed as {dtype!r}: use a plain dtype in native byte order"
             )

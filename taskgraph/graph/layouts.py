@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from taskgraph.errors import UsageError
@@ -19,6 +20,7 @@ class Layout(NamedTuple):
     itemsize: int
 
     @classmethod
+    @lru_cache(maxsize=256)
     def packed(cls, shape: Shape, itemsize: int) -> "Layout":
         strides, stride = [], itemsize
         for length in reversed(shape):

@@ -10,6 +10,7 @@ from taskgraph.graph.verbs import Verbs
 from taskgraph.ops.elements import WIDE
 
 DTYPES = "bool, integers of 8 to 64 bits, float16, float32 and float64"
+_BITS = {np.dtype(code): np.dtype(f"u{code[1]}") for code in ("f2", "f4", "i4")}
 
 
 def check(op: str, scope: object, /, **buffers: object) -> None:
@@ -50,9 +51,7 @@ def as_bits(buffer: Buffer) -> Buffer:
     dtype = buffer.dtype
     if dtype.itemsize == 8:
         return buffer.reshape(-1).view(np.uint32)
-    if dtype.kind == "f" or dtype == np.int32:
-        return buffer.view(np.uint32 if dtype.itemsize == 4 else np.uint16)
-    return buffer
+    return buffer.view(_BITS[dtype]) if dtype in _BITS else buffer
 
 
 def as_numbers(buffer: Buffer) -> Buffer:

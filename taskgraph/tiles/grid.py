@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
@@ -37,6 +38,11 @@ class Grid:
     depth: Shape
     part: Box
     """What it covers. A cluster gives each task some whole tiles."""
+
+    @cached_property
+    def largest(self) -> int:
+        """The elements of a tile with its halo."""
+        return math.prod(next(iter(self)).shape) if self else 0
 
     def __len__(self) -> int:
         return math.prod(map(len, self._starts()))

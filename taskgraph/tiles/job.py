@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import math
 import numbers
 import os
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 
 from taskgraph.errors import MemoryLimitError, UsageError
 from taskgraph.graph.buffers import Buffer
-from taskgraph.graph.verbs import Handle
+from taskgraph.graph.verbs import Handle, Verbs
 from taskgraph.host.arrays import fill_pattern
 from taskgraph.tiles.grid import BOUNDARIES, Grid, Place, Shape, shape_of
 from taskgraph.tiles.overlap import are_the_same, may_overlap
@@ -62,6 +61,13 @@ class Job:
             else ArrayReader(store.array, grid, boundary)
             for store in self.sources
         ]
+        self._store_readers = [each for each in self._readers if isinstance(each, StoreReader)]
+        self.has_to_read = bool(self._store_readers)
+
+    def read(self, scope: Verbs[Any], place: Place, after: Sequence[Any]) -> None:
+        """The host steps that a tile needs first, if it `has_to_read`."""
+        for reader in self._store_readers:
+            reader.read(scope, place, after)
 
     def declare(self, tile: TileScope, place: Place, after: Sequence[Any]) -> None:
         buffers = [tile.buffer(place.shape, store.dtype, name="tile") for store in self.sources]
@@ -111,7 +117,7 @@ class Job:
         given = [n and (length or 1 if n == -1 else int(n)) for n, length in zip(wanted, shape, strict=True)]
         lengths = choose_chunks(given, halos, self.sources, self.outs, limit)
         grid = Grid(shape, lengths, halos, tuple(slice(0, length) for length in shape))
-        nbytes = _tile_size(grid) * max(store.dtype.itemsize for store in self.sources)
+        nbytes = grid.largest * max(store.dtype.itemsize for store in self.sources)
         if limit is not None and nbytes > limit - RESERVE:
             raise MemoryLimitError(
                 f"a tile of {lengths} takes {format_bytes(nbytes)} with its halo, but the limit is "
@@ -134,12 +140,14 @@ class Job:
                 self.sources[index] = out  # so that no chunk is read while it is written
 
     def _tiles_ahead(self, devices: int) -> int:
-        """Each tile of a store is read and written by one thread, so it takes many to keep the cores busy."""
-        on_the_host = sum(each.dtype.itemsize for each in (*self.sources, *self.outs) if each.array is None)
-        if not on_the_host:
+        stores = [each for each in (*self.sources, *self.outs) if each.array is None]
+        if not stores:
             return _AHEAD_A_DEVICE * devices
-        fitting = _HOST_BYTES // max(_tile_size(self.grid) * on_the_host, 1)
-        return max(min(4 + 2 * (os.cpu_count() or 1), _MOST_AHEAD, fitting), 3)
+        # One is read, one is on each device, one is written, and one waits. But a tile is read or written by
+        # one thread, so if a store allows several calls at once, it takes many to keep the cores busy.
+        useful = 4 + 2 * (os.cpu_count() or 1) if any(each.is_thread_safe for each in stores) else 3 + devices
+        fitting = _HOST_BYTES // max(self.grid.largest * sum(each.dtype.itemsize for each in stores), 1)
+        return max(min(useful, _MOST_AHEAD, fitting), 3)
 
 
 def _several(given: Any) -> tuple[Any, ...]:
@@ -155,10 +163,6 @@ def _for_each_axis(given: Any, shape: Shape) -> list[Any]:
         len(shape),
     )
     return list(given) if is_each else [given] * len(shape)
-
-
-def _tile_size(grid: Grid) -> int:
-    return math.prod(next(iter(grid)).shape) if grid else 0
 
 
 def _check_boundary(boundary: Any, sources: Sequence[Store]) -> None:

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from taskgraph.host.arrays import Array
 from taskgraph.units import MiB
 
-_RELEASED_AT_ONCE = 16 * MiB
+_RELEASED_AT_ONCE = 8 * MiB
 
 
 class MappedFile:

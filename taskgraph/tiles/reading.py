@@ -96,21 +96,38 @@ class StoreReader:
         self._most_kept = max(most_kept // nbytes, _FEWEST_KEPT) if self._block_shape else 0
         self._kept: OrderedDict[Block, Any] = OrderedDict()
         """The events of their reads, the one that was used last at the end."""
+        self._waiting: deque[tuple[Array, Any]] = deque()
+        """The tiles that are not yet uploaded: each one's array, and the step that fills that."""
+        self._sent: deque[tuple[Any, Any]] = deque(maxlen=ahead)
+        """The memory of the latest tiles, and their uploads."""
         self._latest: deque[Any] = deque(maxlen=ahead)
 
-    def upload(self, tile: Verbs[Any], place: Place, buffer: Buffer, after: Sequence[Any]) -> None:
+    def read(self, scope: Verbs[Any], place: Place, after: Sequence[Any]) -> None:
+        """Each tile is read before its `upload`, and both go in the tiles' order."""
         stretches = self._grid.stretches(place, self._boundary)
         shares = [
             [s for each in axis for s in self._shares(place, a, each)] for a, axis in enumerate(stretches)
         ]
         blocks = itertools.product(*(dict.fromkeys(share.block for share in axis) for axis in shares))
-        reads = {block: self._read(tile, block, after) for block in blocks}
+        reads = {block: self._read(scope, block, after) for block in blocks}
         self._keep(reads, place)
         constant = self._boundary if _has_constant(place, stretches) else None
-        array, assemble = np.empty(buffer.shape, buffer.dtype), partial(_assemble, shares, reads, constant)
-        self._latest.append(tile.host(assemble, array, after=[*after, *reads.values()], name="assemble tile"))
+        array, assemble = self._array_for(place), partial(_assemble, shares, reads, constant)
+        assembled = scope.host(assemble, array, after=[*after, *reads.values()], name="assemble tile")
+        self._waiting.append((array, assembled))
+
+    def upload(self, tile: Verbs[Any], place: Place, buffer: Buffer, after: Sequence[Any]) -> None:
+        array, assembled = self._waiting.popleft()
+        self._latest.append(assembled)
         # In turn, or tiles would take the memory that an earlier one needs, and then wait for that one.
-        tile.copy_in(buffer, array, after=[event for event in self._latest if not event.done()])
+        pending = [each for each in self._latest if not each.done()]
+        self._sent.append((array.base, tile.copy_in(buffer, array, after=[assembled, *pending])))
+
+    def _array_for(self, place: Place) -> Array:
+        """That of an earlier tile if it can be, since the system has to clear the pages of a new one."""
+        is_free = self._sent and self._sent[0][1]._node.outcome is True
+        flat = self._sent.popleft()[0] if is_free else np.empty(self._grid.largest, self._store.dtype)
+        return flat[: math.prod(place.shape)].reshape(place.shape)
 
     def _shares(self, place: Place, axis: int, stretch: Stretch) -> Iterator[_Share]:
         grid, (into, taken) = self._grid, stretch
@@ -129,9 +146,11 @@ class StoreReader:
             yield _Share(slice(at, at + count if taken else into.stop), block, as_slice(some, block.start))
             at += count
 
-    def _read(self, tile: Verbs[Any], block: Block, after: Sequence[Any]) -> Any:
+    def _read(self, scope: Verbs[Any], block: Block, after: Sequence[Any]) -> Any:
         box = tuple(slice(axis.start, axis.stop) for axis in block)
-        return self._kept.pop(block, None) or tile.host(self._store.read, box, after=after, name="read store")
+        return self._kept.pop(block, None) or scope.host(
+            self._store.read, box, after=after, name="read store"
+        )
 
     def _keep(self, reads: dict[Block, Any], place: Place) -> None:
         for block, event in reads.items():

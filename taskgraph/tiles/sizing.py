@@ -9,7 +9,7 @@ from taskgraph.units import RESERVE, MiB
 
 _TEMPORARIES = 3
 """The function's needs cannot be known, so it gets room for this many arrays of floats."""
-_SHARE_OF_THE_LIMIT, _LARGEST_SHARE = 0.7, 0.75
+_SHARE_OF_THE_LIMIT, _LARGEST_SHARE = 0.75, 0.85
 """Tiles take turns with the same blocks, so only staging needs the rest. Fewer tiles cost less in Python."""
 _LARGEST_BINDING = 128 * MiB  # every device allows this
 _WITHOUT_A_LIMIT = 512 * MiB
@@ -74,11 +74,11 @@ class _Costs:
         return _parts(self._written, chunks)
 
     def shortened(self, chunks: Shape, axis: int) -> Shape:
-        """By about a fifth, in whole chunks of the stores, and so that the last tile is not much shorter."""
+        """A little, in whole chunks of the stores, and so that the last tile is not much shorter."""
         length, unit = self._shape[axis], self._unit[axis]
         if (units := math.ceil(chunks[axis] / unit)) > 1:
-            tiles = math.ceil(length / (units * 4 // 5 * unit))
-            shorter = math.ceil(length / tiles / unit) * unit
+            tiles = math.ceil(length / ((units - 1) * unit))
+            shorter = math.ceil(length / (tiles + tiles // 16) / unit) * unit
         else:
             shorter = math.ceil(chunks[axis] / 2)
         return (*chunks[:axis], shorter, *chunks[axis + 1 :])

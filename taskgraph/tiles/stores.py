@@ -4,7 +4,7 @@ import asyncio
 import operator
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -45,7 +45,8 @@ class Store:
         self.chunks = _regular(getattr(given, "chunks", None), self.shape)
         self.write_unit = _regular(getattr(given, "shards", None), self.shape) or self.chunks
         """What a write replaces whole."""
-        self._lock = nullcontext() if self.library == "zarr" else _lock_of(given, self.library)
+        self.is_thread_safe = self.library == "zarr"
+        self._lock = nullcontext() if self.is_thread_safe else _lock_of(given, self.library)
         self._direct = _OnThisThread(given) if _OnThisThread.suits(given) else given
         self._claims: list[Box] = []
         self._changed, self._closed = threading.Condition(), False
@@ -109,10 +110,24 @@ class _OnThisThread:
         return is_plain and _full_name(given.store) in ("zarr.LocalStore", "zarr.MemoryStore")
 
     def __getitem__(self, box: Box) -> Any:
-        return asyncio.run(self._array.getitem(box))
+        return _run_here(self._array.getitem(box))
 
     def __setitem__(self, box: Box, data: Array) -> None:
-        asyncio.run(self._array.setitem(box, data))
+        _run_here(self._array.setitem(box, data))
+
+
+def _run_here(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    with asyncio.Runner(loop_factory=_LoopWithoutThreads) as runner:
+        return runner.run(coroutine)
+
+
+class _LoopWithoutThreads(asyncio.SelectorEventLoop):
+    """Tiles keep the cores busy already, and each hand-over to a thread is one more wait for the GIL."""
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        future = self.create_future()
+        future.set_result(func(*args))
+        return future
 
 
 def _full_name(value: object) -> str:

@@ -120,6 +120,41 @@ def test_broadcast_sources(schedulers, shape):
     check_upload(schedulers, np.broadcast_to(values, (499, 301)), values.dtype)
 
 
+PADDINGS = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap"}
+
+
+def check_halo(schedulers, source, depth, boundary):
+    """One tile, whose halo lies all beyond the edges."""
+    positions = [
+        np.pad(np.arange(n), halo, PADDINGS[boundary]) for n, halo in zip(source.shape, depth, strict=True)
+    ]
+    for gpu in schedulers:
+        tiles, options = [], {"chunks": -1, "depth": depth, "boundary": boundary}
+        gpu.map_tiles(lambda tile, x, keep=tiles.append: keep(tile.copy_out(x)), source, **options).result(
+            PATIENCE
+        )
+        same = field_bytes(tiles[0].result()) == field_bytes(source[np.ix_(*positions)])
+        assert same, (gpu.stats().executor, source.shape, source.strides, source.dtype, options)
+
+
+@pytest.mark.parametrize("boundary", PADDINGS)
+def test_halos_of_small_random_arrays(schedulers, boundary):
+    rng = random.Random(boundary)
+    for _ in range(15):
+        shape = tuple(rng.randint(1, 6) for _ in range(rng.randint(1, 3)))
+        source = random_array(rng, shape, host_dtype(rng, random_dtype(rng, 1)), broadcast=True)
+        check_halo(schedulers, source, [rng.choice([0, 1, 7]) for _ in shape], boundary)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_halos_of_common_layouts(schedulers, name):
+    rng, on_host, view = random.Random(name), np.dtype(LAYOUTS[name][1]), LAYOUTS[name][2]
+    shape = (37, 300 * KiB // (37 * 9 * on_host.itemsize), 9)
+    array = view(np.ndarray(shape, on_host, noise(0, math.prod(shape) * on_host.itemsize)))
+    for depth in (2, 3, 0), (1, 2, 2):
+        check_halo(schedulers, array, depth, rng.choice(list(PADDINGS)))
+
+
 def test_an_address_is_the_one_that_numpy_states(tmp_path):
     rng = random.Random(0)
     arrays = [random_array(rng, random_shape(rng), random_dtype(rng), broadcast=True) for _ in range(100)]

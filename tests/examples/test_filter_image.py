@@ -77,20 +77,17 @@ def test_both_transfer_routes(gpu, dtype):
 @pytest.mark.parametrize("axes", list(itertools.permutations(range(3))), ids=str)
 @pytest.mark.parametrize(("down", "across"), [(1, 1), (-1, 1), (1, -1), (-1, -1)])
 def test_every_order_travels_as_it_is_stored(image_gpu, monkeypatch, axes, down, across):
-    image = noise((79, 83, 4)).transpose(axes).copy().transpose(np.argsort(axes))[::down, ::across]
-    sent, copy_in = [], tg.Scope.copy_in
+    image = noise((99, 103, 4)).transpose(axes).copy().transpose(np.argsort(axes))[::down, ::across]
+    sent, copy_in = [], tg.Tile._copy_in_picks
 
-    def record(scope, buffer, source, **options):
-        if len(buffer.shape) == 3:
-            sent.append(source)
-        return copy_in(scope, buffer, source, **options)
+    def record(tile, buffer, source, *others):
+        sent.append(source)
+        copy_in(tile, buffer, source, *others)
 
-    monkeypatch.setattr(tg.Scope, "copy_in", record)
+    monkeypatch.setattr(tg.Tile, "_copy_in_picks", record)
     assert_sharpened(sharpened(image_gpu, image, alpha=True), image, alpha=True)
-    assert all(np.shares_memory(part, image) for part in sent)
-    tiles = [part for part in sent if all(part.strides[:2])]  # the rest repeat an edge
-    assert len(tiles) > 1
-    assert all(tile[0].flags.c_contiguous for tile in tiles)
+    assert len(sent) > 1
+    assert all(np.shares_memory(tile, image) and tile[0].flags.c_contiguous for tile in sent)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f4", "i8"])

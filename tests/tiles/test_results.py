@@ -84,6 +84,33 @@ def test_an_array_that_is_larger_than_the_limit(limit, spill, waves):
     assert gpu.stats().peak_device_bytes <= gpu.memory_limit and not gpu.stats().spilled_bytes
 
 
+@pytest.mark.parametrize("form", [np.asarray, Plain])
+def test_ragged_tiles_take_no_blocks_of_their_own(form):
+    def sizes_of_blocks(shape):
+        array = numbers(shape)
+        with tg.Scheduler(memory_limit="8MiB", waves=False) as gpu:
+            result = gpu.map_tiles(correlate, form(array), chunks=40, depth=1).result()
+            assert_array_equal(result, correlated(array, 1))
+            blocks = gpu._runner.engine.devices[0].ledger.blocks
+            return {block.size for block in blocks if block.use == "buffer" and block.size & block.size - 1}
+
+    assert sizes_of_blocks((101, 113)) == {42 * 42 * 4}  # apart from temporaries, which are powers of two
+
+
+def test_a_ragged_tiles_buffers_have_their_own_length_and_start_as_zeros(scope):
+    add_length = tg.Kernel("""
+        var<storage, read_write> y: array<u32>;
+        @compute @workgroup_size(1)
+        fn main(@builtin(global_invocation_id) id: vec3u) { y[id.x] += arrayLength(&y); }""")
+
+    def lengths(tile, x):
+        y = tile.buffer(x.shape, "u4")
+        tile.compute(add_length(y=y), threads=y.size)
+        return y
+
+    assert scope.map_tiles(lengths, numbers(13), chunks=5).result().tolist() == [5] * 10 + [3] * 3
+
+
 def test_the_function_is_called_once_for_each_tile_in_c_order(scope):
     regions = []
     scope.map_tiles(lambda tile, x: regions.append(tile.region), numbers((10, 31)), chunks=(4, 3)).result()

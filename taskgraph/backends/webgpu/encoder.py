@@ -61,8 +61,8 @@ class Encoder:
                 continue
             if code == RUNS:
                 _, self._tag, source, target, runs = operation
-                for piece in runs.cut(_can_be_bound):
-                    self._copy_runs(source, target, piece)
+                for read, written, workgroups, arguments in _copies_of(runs):
+                    self._dispatch("copy_runs", ((source, *read), (target, *written)), workgroups, arguments)
                 continue
             _, tag, source, source_start, target, start, nbytes = operation
             if code == BESIDE:
@@ -136,20 +136,6 @@ class Encoder:
             commands, handles = self._lists.commands, self._handles
             commands += COPY, self._tag, handles[source], source_start, handles[target], start, nbytes
 
-    def _copy_runs(self, source: Block, target: Block, runs: Runs) -> None:
-        read, source_start = _around(source, runs.source, runs.source_reach)
-        written, start = _around(target, runs.target, runs.target_reach)
-        step = math.gcd(4, *(axis.target_stride for axis in runs.axes))
-        furthest_into_a_word = start % step + 4 - step
-        words = (furthest_into_a_word + runs.width + 3) // 4
-        lanes = max(
-            min(words, 32), -(-words // _WORDS_A_THREAD)
-        )  # neighbouring threads take neighbouring words
-        threads = runs.nbytes // runs.width * lanes
-        arguments = struct.pack("6I8x", source_start, start, runs.width, lanes, threads, len(runs.axes))
-        arguments += b"".join(struct.pack("3I4x", *axis) for axis in reversed(runs.axes))
-        self._dispatch("copy_runs", (read, written), -(-4 * threads // _BYTES_A_WORKGROUP), arguments)
-
     def _paint(self, target: Block, start: int, nbytes: int, pattern: bytes) -> None:
         lists = self._lists
         if pattern == b"\0" and not (start | nbytes) % 4:
@@ -178,8 +164,23 @@ class Encoder:
         self._dispatch("splice", (source, span), -(-(count + 3) // _BYTES_A_WORKGROUP), arguments)
 
 
-def _can_be_bound(runs: Runs) -> bool:
-    return max(runs.source_reach, runs.target_reach) <= _HELPER_SPAN
+@functools.lru_cache(maxsize=256)  # the tiles of an array repeat the same few
+def _copies_of(whole: Runs) -> list[tuple[tuple[int, int], tuple[int, int], int, bytes]]:
+    """The dispatches of `copy_runs`: the bytes to bind of each block, the workgroups and the arguments."""
+    dispatches = []
+    for runs in whole.cut(lambda runs: max(runs.source_reach, runs.target_reach) <= _HELPER_SPAN):
+        source_start, start = runs.source % ANY_ALIGNMENT, runs.target % ANY_ALIGNMENT
+        read = runs.source - source_start, runs.source + runs.source_reach
+        written = runs.target - start, runs.target + runs.target_reach
+        step = math.gcd(4, *(axis.target_stride for axis in runs.axes))
+        furthest_into_a_word = start % step + 4 - step
+        words = (furthest_into_a_word + runs.width + 3) // 4
+        lanes = max(min(words, 32), -(-words // _WORDS_A_THREAD))  # neighbours take neighbouring words
+        threads = runs.nbytes // runs.width * lanes
+        arguments = struct.pack("6I8x", source_start, start, runs.width, lanes, threads, len(runs.axes))
+        arguments += b"".join(struct.pack("3I4x", *axis) for axis in reversed(runs.axes))
+        dispatches.append((read, written, -(-4 * threads // _BYTES_A_WORKGROUP), arguments))
+    return dispatches
 
 
 def _around(block: Block, start: int, nbytes: int) -> tuple[Span, int]:
