@@ -19,10 +19,12 @@ import taskgraph as tg
 from benchmarks.harness import SOFTWARE, MiB, at_most, has, race, ratio, resident_mib, show
 from examples.volume import Statistics, analyse, spots
 from taskgraph.driver.workers import cores
+from taskgraph.tiles.local_zarr import OnThisThread
 
 SIDE, CHUNK, LIMIT = (128, 32, "8MiB") if SOFTWARE else (1024, 128, "256MiB")
 SIGMA, THRESHOLD, RADIUS = 1.5, 20_000.0, 6
 OURS, STORES = "taskgraph", "only reading and writing, on threads"
+STORES_APART = "the same, each thread running Zarr for itself"
 PEER_CHUNKS = [(CHUNK, 2 * CHUNK, 2 * CHUNK), (2 * CHUNK,) * 3]
 
 
@@ -53,6 +55,8 @@ def _compare(gpu: tg.Scheduler, volume: np.ndarray, source: Any, new_mask: Calla
         OURS: lambda mask: analyse(gpu, source, mask, SIGMA, THRESHOLD),
         STORES: partial(_read_and_write, source, known),
     }
+    if source is not volume:
+        jobs[STORES_APART] = lambda mask: _read_and_write(OnThisThread(source), known, OnThisThread(mask))
     if has("cupy") and has("dask"):
         import dask.array
 
@@ -81,6 +85,9 @@ def _compare(gpu: tg.Scheduler, volume: np.ndarray, source: Any, new_mask: Calla
     times = race({name: partial(timed, job) for name, job in jobs.items()}, check, repeats=3)
     ours, stores = times.pop(OURS), times.pop(STORES)
     ratio("over only reading and writing", ours / stores)
+    if STORES_APART in times:
+        stores = min(stores, times.pop(STORES_APART))
+        ratio("over the quicker way of that", ours / stores)
     if times:
         ratio("times as fast as the quicker Dask", speedup := min(times.values()) / ours)
         verdict = "met" if speedup >= 2 or ours / stores <= 1.25 else "MISSED"

@@ -22,6 +22,7 @@ from taskgraph.units import RESERVE, GiB, format_bytes
 
 _AHEAD_A_DEVICE = 8
 _MOST_AHEAD = 32
+_MANY_TILES = 8
 _HOST_BYTES = GiB
 """For the tiles under way, and again for the blocks that each source keeps."""
 
@@ -54,6 +55,8 @@ class Job:
         self._check_overlap()
         self.ahead = self._tiles_ahead(devices)
         """How many tiles are under way at once."""
+        for store in (*self.sources, *self.outs) if len(grid) >= _MANY_TILES else ():
+            store.expect_many_callers()
         most_kept = min(4 * (limit or _HOST_BYTES), _HOST_BYTES)
         self._readers = [
             StoreReader(store, grid, boundary, most_kept, self.ahead)

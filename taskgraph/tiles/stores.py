@@ -1,10 +1,9 @@
 """An array of any kind as tiles see it: how it is stored, and which reads and writes may run at once."""
 
-import asyncio
 import operator
 import threading
 import weakref
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -14,6 +13,7 @@ from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Buffer
 from taskgraph.host.arrays import Array, as_array, as_target, layout
 from taskgraph.tiles.grid import Box, Shape, shape_of
+from taskgraph.tiles.local_zarr import OnThisThread
 from taskgraph.tiles.mapped import MappedFile
 from taskgraph.units import KiB
 
@@ -47,7 +47,7 @@ class Store:
         """What a write replaces whole."""
         self.is_thread_safe = self.library == "zarr"
         self._lock = nullcontext() if self.is_thread_safe else _lock_of(given, self.library)
-        self._direct = _OnThisThread(given) if _OnThisThread.suits(given) else given
+        self._direct = given
         self._claims: list[Box] = []
         self._changed, self._closed = threading.Condition(), False
 
@@ -60,6 +60,11 @@ class Store:
     def bytes_a_seek(self) -> int:
         """Roughly how many could be copied in the time that it takes to start on another row."""
         return 0 if self.chunks else 512 if self.array is not None and self.file is None else 16 * KiB
+
+    def expect_many_callers(self) -> None:
+        """They keep the cores busy, so each does its own decoding. With few, Zarr's threads share that."""
+        if OnThisThread.suits(self.given):
+            self._direct = OnThisThread(self.given)
 
     def read(self, box: Box) -> Array:
         with self._claim(box) if self.role == "out" else nullcontext(), self._lock:
@@ -95,43 +100,6 @@ class Store:
             with self._changed:
                 self._claims.remove(chunks)
                 self._changed.notify_all()
-
-
-class _OnThisThread:
-    """Zarr's own slicing does every caller's copying on one thread, which then sets the pace."""
-
-    def __init__(self, array: Any) -> None:
-        self._array = array.async_array
-
-    @staticmethod
-    def suits(given: Any) -> bool:
-        """A remote store belongs to Zarr's own event loop, and a subclass may slice in its own way."""
-        is_plain = _full_name(given) == "zarr.Array" and hasattr(given, "async_array")
-        return is_plain and _full_name(given.store) in ("zarr.LocalStore", "zarr.MemoryStore")
-
-    def __getitem__(self, box: Box) -> Any:
-        return _run_here(self._array.getitem(box))
-
-    def __setitem__(self, box: Box, data: Array) -> None:
-        _run_here(self._array.setitem(box, data))
-
-
-def _run_here(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    with asyncio.Runner(loop_factory=_LoopWithoutThreads) as runner:
-        return runner.run(coroutine)
-
-
-class _LoopWithoutThreads(asyncio.SelectorEventLoop):
-    """Tiles keep the cores busy already, and each hand-over to a thread is one more wait for the GIL."""
-
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
-        future = self.create_future()
-        future.set_result(func(*args))
-        return future
-
-
-def _full_name(value: object) -> str:
-    return f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
 
 
 def view_of(array: Array, box: Box) -> Array:
