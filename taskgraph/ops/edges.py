@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskgraph.errors import UsageError
+from taskgraph.graph.buffers import Buffer
 from taskgraph.ops.elements import WIDE, DType
 
 Array = NDArray[Any]
@@ -30,12 +31,20 @@ class Edges(NamedTuple):
 
 def edges_of(dtype: DType, bins: int, range: Any) -> Edges:
     try:
-        low, high = range
+        low, high = map(_as_number, range)
     except (TypeError, ValueError):
         low = high = None
     if not (isinstance(low, _REAL) and isinstance(high, _REAL)):
-        raise UsageError(f"histogram's range is two numbers, the lowest and the highest, not {range!r}")
+        hint = ": read a Buffer with copy_out() first" * (isinstance(low, Buffer) or isinstance(high, Buffer))
+        raise UsageError(f"histogram's range is two numbers, the lowest and the highest, not {range!r}{hint}")
     return _edges(np.dtype("u1") if dtype.kind == "b" else dtype, bins, low, high)
+
+
+def _as_number(end: Any) -> Any:
+    """Takes what `copy_out` gives for `min` and `max`, which is an array of no dimensions."""
+    if isinstance(end, np.ndarray) and not end.ndim:
+        end = end[()]
+    return int(end) if isinstance(end, np.bool_) else end
 
 
 @lru_cache(maxsize=32, typed=True)  # the types of the ends decide NumPy's precision

@@ -11,7 +11,7 @@ from taskgraph.errors import UsageError
 from taskgraph.graph.kernels import Kernel
 from taskgraph.ops.arguments import DTYPES
 from taskgraph.ops.elements import FOLDER, THREADS, WIDE, DType, wgsl_name
-from taskgraph.ops.statements import PREFIX, Statements, read
+from taskgraph.ops.statements import FLOATS, PREFIX, Statements, read
 
 PER_THREAD = 4
 
@@ -91,6 +91,10 @@ def _check_names(statements: Statements, signature: tuple[Argument, ...]) -> Non
     ]
     problems += [f"{name!r} is not one of its variables" for name in sorted(given - statements.variables)]
     problems += [
+        f"{name!r} is an argument, so no let, var or const may hide it"
+        for name in sorted(given & statements.declared)
+    ]
+    problems += [
         f"{name!r} is assigned to, so it must be a Buffer"
         for name, _, index, _ in signature
         if index is None and name in statements.assigned
@@ -104,15 +108,18 @@ def _number_dtype(name: str, kind: type, statements: Statements, buffers: dict[s
     if issubclass(kind, bool):
         return np.dtype(bool)
     # NumPy's own arithmetic gives these two without being asked, so they count as plain.
-    if issubclass(kind, np.generic) and not issubclass(kind, np.int64 | np.float64):
+    if issubclass(kind, np.generic) and np.dtype(kind) not in (np.int64, np.float64):
         if np.dtype(kind) not in WIDE:
             raise UsageError(f"numbers may be {DTYPES}, but {name!r} is {np.dtype(kind)}")
         return np.dtype(kind)
     is_float = issubclass(kind, float)
     if name in statements.shift_counts and not is_float:
         return np.dtype("u4")
-    nearest = [buffers[each] for each in statements.beside[name] if each in buffers]
-    for candidates in (nearest, buffers.values()):
+    typed = buffers | {conversion: np.dtype(code) for conversion, code in FLOATS.items()}
+    nearest = [typed[each] for each in statements.beside[name] if each in typed]
+    # In `f64(a)`, a float must not pass through a narrower type on its way.
+    wanted = [typed[each] for each in statements.converted.get(name, ()) if is_float]
+    for candidates in (nearest, [*buffers.values(), *wanted]):
         if dtype := _widest(candidates, "f" if is_float else "fiu"):
             return dtype
     return np.dtype("f4" if is_float else "i4")

@@ -19,6 +19,8 @@ _NO_VARIABLE = re.compile(
 )
 _ASSIGNS = re.compile(r"\+\+|--|(<<|>>|[-+*/%&|^])?=")
 _ARITHMETIC_ENDS = {",", ";", "{", "}", "&&", "||"}
+FLOATS = {"f16": "f2", "f32": "f4", "f64": "f8"}
+"""The conversions to floats, and their dtypes."""
 _EXCERPT = re.compile(r"^(?P<line>.*)\n(?P<indent>[ \t]*)\^$", re.MULTILINE)
 
 
@@ -31,7 +33,9 @@ class Statements(NamedTuple):
     assigned: set[str]
     shift_counts: set[str]
     beside: dict[str, set[str]]
-    """For each variable, those that it meets with only operators in between."""
+    """For each variable, the others and the `FLOATS` that it meets with only operators in between."""
+    converted: dict[str, set[str]]
+    """For a variable, the `FLOATS` whose whole argument it is."""
 
 
 @lru_cache(maxsize=1024)
@@ -41,6 +45,7 @@ def read(text: str) -> Statements:
     _check_brackets(text, words)
     declared, assigned, shift_counts, starts = set(), set(), set(), [0]
     beside: dict[str, set[str]] = {}
+    converted: dict[str, set[str]] = {}
     groups: list[set[str]] = [set()]
     met: list[tuple[str, set[str]]] = []
     for token, earlier, before, after in zip(tokens, words, words[1:], words[3:], strict=False):
@@ -51,10 +56,14 @@ def read(text: str) -> Statements:
             groups.pop()
         elif word in _ARITHMETIC_ENDS:
             groups[-1] = set()
+        elif word in FLOATS and after == "(":
+            groups[-1].add(word)
         elif token["name"] and before not in (".", "@") and after != "(" and not _NO_VARIABLE.fullmatch(word):
             starts.append(token.start())
             groups[-1].add(word)
             met.append((word, groups[-1]))
+            if earlier in FLOATS and (before, after) == ("(", ")"):
+                converted.setdefault(word, set()).add(earlier)
             if before in ("let", "var", "const"):
                 declared.add(word)
             elif _ASSIGNS.fullmatch(after) or (before == "&" and earlier in ("=", "(", ",", "*")):
@@ -63,8 +72,9 @@ def read(text: str) -> Statements:
                 shift_counts.add(word)
     for word, group in met:
         beside.setdefault(word, set()).update(group)
+    _check_comments(text, set(beside))
     code = PREFIX.join(text[start:stop] for start, stop in pairwise([*starts, len(text)]))
-    return Statements(code, set(beside), declared, assigned, shift_counts, beside)
+    return Statements(code, set(beside), declared, assigned, shift_counts, beside, converted)
 
 
 def as_written(message: str) -> str:
@@ -79,6 +89,21 @@ def as_written(message: str) -> str:
 
 def _unprefixed(text: str) -> str:
     return re.sub(rf"\b{PREFIX}", "", text)
+
+
+def _check_comments(text: str, variables: set[str]) -> None:
+    """Python's floor division starts a comment, and what is left of `y = x // 2` is valid."""
+    for before, token in pairwise(_TOKEN.finditer(text)):
+        follows_operand = before["name"] or before[0][0].isdigit() or before[0] in (")", "]")
+        if not (token[0].startswith("//") and follows_operand) or "\n" in text[before.end() : token.start()]:
+            continue
+        rest = token[0][2:].partition(";")[0]
+        names = set(re.findall(r"\b(?<!\.)[^\W\d]\w*\b(?!\()", rest))
+        if re.match(r"\s*-?[\w(]", rest) and names <= variables:
+            raise ShaderError(
+                f"elementwise({text!r}) seems to divide with '//', which starts a comment in WGSL: "
+                "use '/', which rounds integers towards zero, or floor(a / b). For a comment, use /* */"
+            )
 
 
 def _check_brackets(text: str, words: list[str]) -> None:

@@ -78,6 +78,38 @@ def test_a_plain_number_takes_the_type_of_the_buffers_beside_it(gpu):
     assert_holds(gpu, y, 2 * (COUNTING - 1) + 7)
 
 
+@pytest.mark.parametrize(
+    ("text", "dtype", "x", "a", "y"),
+    [
+        ("y = f16(f32(x) * f32(a))", "f2", 60000, 1e-8, 6e-4),
+        ("y = i64(f64(x) * f64(a))", "i8", 2**40, 0.1, 2**40 // 10),
+        ("y = i64(f64(x) * a)", "i8", 2**40, 0.1, 2**40 // 10),
+        ("y = i32(f32(x) / a * 4)", "i4", 3, np.longlong(2), 6),
+    ],
+)
+def test_a_plain_number_takes_the_type_of_a_conversion_to_float(gpu, text, dtype, x, a, y):
+    for needed in (dtype, "f8") if "f64" in text else (dtype,):
+        skip_without_arithmetic(gpu, needed)
+    result = gpu.buffer(1, dtype)
+    ops.elementwise(text)(gpu, y=result, x=gpu.upload(np.array([x], dtype)), a=a)
+    np.testing.assert_allclose(gpu.copy_out(result).result(), [y], rtol=1e-3 if dtype == "f2" else 0)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y = x // x is kept",
+        "y = x; // 2",
+        "y = x\n// 2",
+        "y = x // 2 would halve",
+        "y = x //",
+        "y = x // ...",
+    ],
+)
+def test_a_comment_is_not_taken_for_a_division(text):
+    ops.elementwise(text)
+
+
 def test_a_buffer_of_one_element_is_broadcast(gpu, rng, bindings):
     values = summable(rng, (100, 101), "f4")
     for a in (gpu.upload(np.float32(3)), gpu.upload(COUNTING)[3:4].reshape(1, 1, 1)):
@@ -135,6 +167,10 @@ def test_it_pickles_also_after_use(gpu):
         ("y = x", {"x": (4, "f4")}, "'y' is (3,), 'x' is (4,)"),
         ("y = x", {"y": (1, "f4")}, "one element if they are only read"),
         ("y = x", {"x": (3, "c8")}, "'x' holds complex64"),
+        ("var y = x; y += 1", {}, "'y' is an argument, so no let, var or const may hide it"),
+        ("let x = 2.0; y = x", {}, "'x' is an argument"),
+        ("y = x // 2", {}, "starts a comment"),
+        ("y = (x + 1)//abs(x) - 1e3; y += z", {}, "starts a comment"),
         ("y = (x", {}, "lacks a ')'"),
         ("y = x; }", {}, "closes nothing"),
         ("y = x +* / 2", {}, "    y = x +* / 2\n             ^"),

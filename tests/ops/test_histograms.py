@@ -81,6 +81,16 @@ def test_the_counts_may_be_among_the_values(gpu, rng):
     assert_holds(gpu, x, values)
 
 
+@pytest.mark.parametrize("dtype", ["?", "f4"])
+def test_the_range_may_be_what_min_and_max_gave(gpu, dtype):
+    x, counts = gpu.upload(np.array([0, 1, 1], dtype)), gpu.buffer(2, "u4")
+    ends = ops.min(gpu, x), ops.max(gpu, x)
+    with pytest.raises(tg.UsageError, match="copy_out"):
+        ops.histogram(gpu, x, counts, ends)
+    ops.histogram(gpu, x, counts, [gpu.copy_out(end).result() for end in ends])
+    assert_holds(gpu, counts, np.array([1, 2], "u4"))
+
+
 @pytest.mark.parametrize(
     "range", [None, 1, (0, 1, 2), "01", (1, 0), (0, np.inf), (np.nan, 1), (0, 1e39), (0, 1j)]
 )
