@@ -10,7 +10,8 @@ Files are .npy, PNG, JPEG, WebP or TIFF. A .npy file holds (rows, columns) or (r
 and is never in memory whole. Stacks and animations are filtered page by page. The result keeps the
 input's type of pixel, its alpha channel, and its colour profile and resolution (except in a PNG of
 several 16-bit channels). From TIFF to TIFF it also keeps georeferencing, and OME and ImageJ metadata.
-Otherwise palettes become RGB, CMYK becomes 8-bit RGB, and EXIF rotation is applied.
+Otherwise palettes become RGB, CMYK becomes 8-bit RGB, grey of fewer than 8 bits becomes 8-bit, and EXIF
+rotation is applied.
 
 Pixels travel to the device and back as they are stored, and the kernels in filter_image.wgsl convert
 them. Only types wider than 32 bits are converted on the host. image_files/ reads and writes files.
@@ -56,6 +57,7 @@ SHADER = Path(__file__).with_suffix(".wgsl")
 MiB = 1 << 20
 LARGEST_SIGMA = 10
 """Its halo still leaves room in a tile under the smallest memory limit."""
+_BYTES_A_SAMPLE = 32  # a tile's four buffers take up to half of it, and staging needs some too
 
 
 # The filter
@@ -85,7 +87,8 @@ def sharpen(
         tile.compute(sharpen_rows(**shared, sharp=sharp, overflowed=overflowed), threads=sharp.size)
         return sharp.view(x.dtype)
 
-    tiles = {"chunks": (None, None, 1 if _is_planar(source) else None), "depth": (radius, radius, 0)}
+    channels = _channels_in_a_tile(source, radius, gpu.memory_limit)
+    tiles = {"chunks": (None, None, channels), "depth": (radius, radius, 0)}
     gpu.map_tiles(sharpen_tile, image, out, **tiles, boundary="nearest", progress=progress).result()
 
     if image.dtype.name == "float16" and gpu.copy_out(overflowed).result()[0]:
@@ -108,10 +111,17 @@ def _as_stored(source: Picture, target: Picture) -> tuple[Picture, Picture]:
     return turned(source), turned(target)
 
 
-def _is_planar(picture: Picture) -> bool:
-    """Whether each channel is stored apart, so that a tile of several would be interleaved on the host."""
-    _, between_pixels, between_channels = _distances(picture.channels())
-    return between_channels > between_pixels
+def _channels_in_a_tile(picture: Picture, radius: int, limit: int | None) -> int | None:
+    """Channels need no halo, so a tile gives them up before it is mostly halo. None leaves the choice."""
+    image = picture.channels()
+    _, between_pixels, between_channels = _distances(image)
+    if between_channels > between_pixels:  # stored apart, so several would be interleaved on the host
+        return 1
+    if limit is None:
+        return None
+    area = math.prod(min(length, 4 * radius + 1) + 2 * radius for length in image.shape[:2])
+    most = max(limit // _BYTES_A_SAMPLE // area, 1)
+    return most if most < image.shape[2] else None
 
 
 def _distances(image: Array) -> list[float]:

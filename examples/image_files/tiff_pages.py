@@ -17,8 +17,10 @@ def is_understood(page: TiffPage, for_tiff: bool) -> bool:
     kind = _kind(page)
     if kind == PHOTOMETRIC.PALETTE:
         return page.samplesperpixel == 1
+    # Pillow would stretch samples of a few bits to 8, and a map's tags speak of the stored values.
+    is_map = "GDAL_NODATA" in page.tags or (for_tiff and tiff_tags.is_geographic(page))
     return page.is_mask or (
-        kind in _GREY_OR_RGB and (page.bitspersample >= 8 or _is_measured(page, for_tiff))
+        kind in _GREY_OR_RGB and (page.bitspersample >= 8 or is_map or _is_measured(page, for_tiff))
     )
 
 

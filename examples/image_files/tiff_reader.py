@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from tifffile import TiffFile, TiffPage
+from tifffile import COMPRESSION, TiffFile, TiffPage
 
 from . import photos, tiff_pages, tiff_tags
 from .pictures import Array, ImageError, Picture, Stack
@@ -90,10 +90,37 @@ def _planes(page: TiffPage, blocks: int) -> Iterator[Array]:
     channels = (page.samplesperpixel,) if page.samplesperpixel > 1 else ()
     for number in range(blocks):
         if number == 0:
-            block = page.asarray()
+            block = _decoded(page)
         else:
             file.seek(page.dataoffsets[0] + number * page.nbytes)
             block = file.read_array(page.parent.byteorder + page.dtype.char, page.size)
         # The first axis is that of channels stored as planes.
         for plane in np.moveaxis(block.reshape(page.shaped), 0, -1):
             yield plane.reshape(page.imagelength, page.imagewidth, *channels)
+
+
+def _decoded(page: TiffPage) -> Array:
+    """With the holes that a file has without storing their samples. tifffile may give 0 for those."""
+    if not all(page.databytecounts):  # a sparse file leaves out the tiles that hold only nodata
+        nodata = tiff_tags.nodata(page, np.empty(0, page.dtype))
+        page.nodata = page.nodata if nodata is None else nodata.item()
+    block: Array = page.asarray()
+    if page.compression == COMPRESSION.LERC and block.dtype.kind == "f":
+        _restore_nans(page, block.reshape(page.shaped))
+    return block
+
+
+def _restore_nans(page: TiffPage, block: Array) -> None:
+    """LERC keeps them in a mask beside each tile or strip."""
+    import imagecodecs  # only some files need it, and tifffile has just used it
+
+    for data, number in page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts):
+        values, valid = imagecodecs.lerc_decode(data, masks=True) if data else (None, None)
+        if valid is None:
+            continue
+        _, (plane, z, y, x, _), (_, height, width, _) = page.decode(None, number)
+        part = block[plane, z, y : y + height, x : x + width]
+        inside = np.s_[: part.shape[0], : part.shape[1]]
+        if valid.ndim == 3:  # channels whose masks differ are stored as planes, which tifffile scrambles
+            part[...], valid = np.moveaxis(values, 0, -1)[inside], np.moveaxis(valid, 0, -1)
+        part[~valid[inside]] = np.nan

@@ -14,6 +14,7 @@ from .pictures import Array
 Tag = tuple[int, int, int, bytes, bool]
 
 _DESCRIPTION = 270
+_GDAL_METADATA = 42112
 _GEOGRAPHIC = {
     "ModelPixelScaleTag",
     "ModelTiepointTag",
@@ -42,12 +43,19 @@ _KEPT = _GEOGRAPHIC | {
     "Copyright",
 }
 _UUID_ELEMENT = re.compile(rb"<(?:\w+:)?UUID\b[^>]*?(?:/>|>[^<]*</(?:\w+:)?UUID>)")
+_STATISTICS = re.compile(
+    rb'[ \t]*<Item name="STATISTICS_(?:MINIMUM|MAXIMUM|MEAN|MEDIAN|STDDEV)"[^<]*</Item>\n?'
+)
+
+
+def is_geographic(page: TiffPage) -> bool:
+    return any(name in page.tags for name in _GEOGRAPHIC)
 
 
 def describe_layout(page: TiffPage) -> bool:
     """Whether the tags say what the rows, columns or channels are."""
     named_axes = page.is_shaped and '"axes"' in page.shaped_description
-    return page.is_ome or page.is_imagej or named_axes or any(name in page.tags for name in _GEOGRAPHIC)
+    return page.is_ome or page.is_imagej or named_axes or is_geographic(page)
 
 
 def kept(page: TiffPage, reshaped: bool) -> list[Tag]:
@@ -61,8 +69,11 @@ def kept(page: TiffPage, reshaped: bool) -> list[Tag]:
         descriptions = []
     elif page.is_ome:  # its UUID elements name the file of each plane, and would lead a reader to the input
         descriptions = [_UUID_ELEMENT.sub(b"", text) for text in descriptions]
-    others = [tag for tag in tags if tag[0] != _DESCRIPTION]
-    return others + [(_DESCRIPTION, DATATYPE.ASCII, 0, text, True) for text in descriptions]
+    texts = [(_DESCRIPTION, text) for text in descriptions]
+    # GDAL would trust the statistics of the unfiltered pixels.
+    texts += [(_GDAL_METADATA, _STATISTICS.sub(b"", tag[3])) for tag in tags if tag[0] == _GDAL_METADATA]
+    others = [tag for tag in tags if tag[0] not in (_DESCRIPTION, _GDAL_METADATA)]
+    return others + [(code, DATATYPE.ASCII, 0, text, True) for code, text in texts]
 
 
 def _spans_files(page: TiffPage) -> bool:

@@ -2,6 +2,7 @@ import itertools
 import re
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,21 @@ def sharpened(gpu, image, alpha=False, sigma=2, amount=1, dtype=None, nodata=Non
     return result
 
 
+@pytest.fixture
+def cut_axes(image_gpu, monkeypatch):
+    """Gives the axes along which the latest image was cut, counted in the order in which it is stored."""
+    regions, map_tiles = [], type(image_gpu).map_tiles
+
+    def recording(gpu, function, *stores, **options):
+        regions.clear()
+        return map_tiles(
+            gpu, lambda tile, x: regions.append(tile.region) or function(tile, x), *stores, **options
+        )
+
+    monkeypatch.setattr(type(image_gpu), "map_tiles", recording)
+    return lambda: {axis for region in regions for axis, part in enumerate(region) if part.start}
+
+
 def test_the_photograph_passes_through_a_limit_below_its_size(capsys, tmp_path):
     filter_image.main([])
     out, progress = capsys.readouterr()
@@ -36,22 +52,23 @@ def test_the_photograph_passes_through_a_limit_below_its_size(capsys, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "order"),
+    ("shape", "dtype", "order", "cuts"),
     [
-        ((301, 277), "f4", "C"),
-        ((150, 131, 3), ">u2", "F"),
-        ((130, 140, 1), ">f8", "C"),
-        ((1, 1), "u1", "C"),
-        ((3, 2, 3), "f2", "C"),
-        ((2, 9001), "i2", "C"),
-        ((9001, 1), "i8", "C"),
-        ((20, 30, 6), "u4", "C"),
+        ((301, 277), "f4", "C", {0}),
+        ((190, 181, 3), ">u2", "F", {0, 2}),
+        ((180, 190, 1), ">f8", "C", {0}),
+        ((1, 1), "u1", "C", set()),
+        ((3, 2, 3), "f2", "C", set()),
+        ((2, 9001), "i2", "C", {1}),
+        ((9001, 1), "i8", "C", {1}),
+        ((20, 30, 6), "u4", "C", set()),
     ],
 )
-def test_npy(shape, dtype, order):
+def test_npy(cut_axes, shape, dtype, order, cuts):
     np.save("in.npy", image := noise(shape, dtype).copy(order))
     run("in.npy", "out.npy", "--check")
     assert_sharpened(np.load("out.npy"), image)
+    assert cut_axes() >= cuts
 
 
 DTYPES = ["u1", "i1", "u2", "i2", "f2", "u4", "i4", "f4", "u8", "i8", "f8", ">i2", ">f2", ">f4"]
@@ -59,13 +76,28 @@ DTYPES = ["u1", "i1", "u2", "i2", "f2", "u4", "i4", "f4", "u8", "i8", "f8", ">i2
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("shape", "alpha"),
-    [((201, 37, 3), False), ((83, 703), False), ((101, 103, 2), True), ((5, 3, 3), True), ((1, 1), False)],
+    ("shape", "alpha", "cuts"),
+    [
+        ((301, 37, 3), False, {0}),
+        ((83, 203), False, {0, 1}),
+        ((151, 133, 2), True, {0}),
+        ((5, 3, 3), True, set()),
+        ((1, 1), False, set()),
+    ],
     ids=["strips", "rectangles", "alpha", "within-the-halo", "one-pixel"],
 )
-def test_every_type_with_rows_that_end_inside_a_word(image_gpu, dtype, shape, alpha):
+def test_every_type_with_rows_that_end_inside_a_word(
+    image_gpu, cut_axes, monkeypatch, dtype, shape, alpha, cuts
+):
+    if cuts == {0, 1}:  # left to itself, map_tiles prefers strips
+        choosing = type(image_gpu).map_tiles
+        chunks = {"chunks": (47, 71, None)}
+        monkeypatch.setattr(
+            type(image_gpu), "map_tiles", lambda *given, **named: choosing(*given, **named | chunks)
+        )
     image = noise(shape, dtype)
     assert_sharpened(sharpened(image_gpu, image, alpha), image, alpha)
+    assert cut_axes() >= cuts
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f2"])
@@ -92,9 +124,35 @@ def test_every_order_travels_as_it_is_stored(image_gpu, monkeypatch, axes, down,
 
 @pytest.mark.parametrize("dtype", ["u1", "f4", "i8"])
 @pytest.mark.parametrize(("shape", "sigma"), [((41, 39, 45), 2), ((3, 3, 301), 2), ((170, 165, 2), 10)])
-def test_channels_that_do_not_fit_one_tile(image_gpu, dtype, shape, sigma):
+def test_channels_that_do_not_fit_one_tile(image_gpu, cut_axes, dtype, shape, sigma):
     image = noise(shape, dtype)
     assert_sharpened(sharpened(image_gpu, image, True, sigma), image, True, sigma)
+    assert 2 in cut_axes()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+@pytest.mark.parametrize("sigma", [0.1, 2, filter_image.LARGEST_SIGMA])
+def test_tiles_of_any_shape_fit_the_limit(image_gpu, monkeypatch, dtype, sigma):
+    compute, calls = tg.Tile.compute, itertools.count()
+
+    def only_the_first_tile(tile, call, threads):
+        compute(tile, call, threads=0)  # refuses buffers that are too large together
+        if next(calls) % 2:
+            raise InterruptedError
+
+    monkeypatch.setattr(tg.Tile, "compute", only_the_first_tile)
+    for shape in [
+        (1000, 1000, 3),
+        (1, 10**6, 1),
+        (10**6, 2, 1),
+        (2, 2, 10**6),
+        (90, 90, 999),
+        (145, 145, 32),
+    ]:
+        source, target = (filter_image.Picture(partial(np.zeros, shape, dtype)) for _ in range(2))
+        with pytest.raises(tg.NodeError) as stop:
+            filter_image.sharpen(image_gpu, source, target, sigma, 1, progress=False)
+        assert isinstance(stop.value.__cause__, InterruptedError)
 
 
 @pytest.mark.parametrize("nodata", [None, 255])
@@ -103,25 +161,27 @@ def test_only_an_image_with_holes_pays_for_them(nodata):
         assert kernel.bindings["shares"].used == (nodata is not None)
 
 
-def test_every_half_float_survives_the_device(image_gpu):
+def test_every_half_float_survives_the_device(image_gpu, cut_axes):
     bits = np.arange(1 << 16, dtype="u2").reshape(256, 256)
     image = np.dstack([bits, bits]).view("f2")
     result = sharpened(image_gpu, image, alpha=True, sigma=0.1)  # one tap, so nothing changes
     np.testing.assert_array_equal(result[..., 0], image[..., 0])
     np.testing.assert_array_equal(result[..., 1].view("u2"), bits)
+    assert cut_axes()
 
 
 @pytest.mark.parametrize(
     ("dtype", "scale"), [("u1", 1), ("i1", 1), ("u2", 1), ("i2", 1), ("i4", 1), ("f2", 1e4), ("f2", 1e-4)]
 )
-def test_the_device_rounds_as_numpy_does(image_gpu, dtype, scale):
-    image = (noise((150, 151), dtype) * scale).astype("f4").astype(dtype)
+def test_the_device_rounds_as_numpy_does(image_gpu, cut_axes, dtype, scale):
+    image = (noise((190, 191), dtype) * scale).astype("f4").astype(dtype)
     expected = np.empty_like(image)
     # With a nodata value, integers go through the same arithmetic as floats.
     nodata = None if dtype == "f2" else 100
     filter_image.convert(sharpened(image_gpu, image, dtype="f4", nodata=nodata), expected)
     result = sharpened(image_gpu, image, nodata=nodata)
     np.testing.assert_array_equal(result[expected != nodata], expected[expected != nodata])
+    assert cut_axes()
 
 
 def test_an_infinite_half_float_is_not_an_overflow(image_gpu):
@@ -131,18 +191,20 @@ def test_an_infinite_half_float_is_not_an_overflow(image_gpu):
 
 
 @pytest.mark.parametrize("sigma", [0.1, filter_image.LARGEST_SIGMA])
-def test_every_halo_fits_the_smallest_limit(sigma):
-    np.save("in.npy", image := noise((150, 170), "f4"))
+def test_every_halo_fits_the_smallest_limit(cut_axes, sigma):
+    np.save("in.npy", image := noise((190, 210), "f4"))
     run("in.npy", "out.npy", "--sigma", str(sigma))
     assert_sharpened(np.load("out.npy"), image, sigma=sigma)
+    assert cut_axes()
 
 
-def test_a_nan_does_not_spread():
-    image = noise((140, 140), "f4")
-    image[110, 110] = np.nan
+def test_a_nan_does_not_spread(cut_axes):
+    image = noise((190, 190), "f4")
+    np.fill_diagonal(image, np.nan)  # so that some lie in a halo
     np.save("in.npy", image)
     run("in.npy", "out.npy", "--check")
     assert_sharpened(np.load("out.npy"), image)
+    assert cut_axes()
 
 
 @pytest.mark.parametrize(
@@ -160,8 +222,8 @@ def test_a_nan_does_not_spread():
         ("f8", np.finfo("f8").min),
     ],
 )
-def test_holes_stay_and_leave_their_neighbours_alone(image_gpu, dtype, nodata):
-    image = noise((81, 83, 3), dtype)
+def test_holes_stay_and_leave_their_neighbours_alone(image_gpu, cut_axes, dtype, nodata):
+    image = noise((131, 83, 3), dtype)
     holes = noise(image.shape, "f4") < 0.1
     holes[:40, :40] = True  # wider than the halo,
     holes[20, 20] = False  # and with an island
@@ -169,6 +231,7 @@ def test_holes_stay_and_leave_their_neighbours_alone(image_gpu, dtype, nodata):
     marks = [np.nan, np.inf, -np.inf] * (image.dtype.kind == "f") + [nodata] * (nodata is not None)
     image[holes] = np.resize(np.array(marks, dtype), holes.sum())
     assert_sharpened(sharpened(image_gpu, image, nodata=nodata), image, nodata=nodata)
+    assert cut_axes() & {0, 1}
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,51 @@ def test_geotiff(dtype, text, nodata, order):
     assert tags("out.tif", *codes) == tags("in.tif", *codes)[:1]
 
 
+@pytest.mark.parametrize("nodata", [-9999, np.finfo("f4").min, np.nan])
+def test_tiles_that_a_sparse_file_leaves_out_are_holes(tmp_path, nodata):
+    image = noise((16, 32), "f4")
+    image[:, 16:] = nodata
+    options = {"tile": (16, 16), "extratags": [(42113, "s", 0, str(float(nodata)))]}
+    tifffile.imwrite("in.tif", iter([image[:, :16], None]), shape=image.shape, dtype="f4", **options)
+    assert_read_as(tmp_path / "in.tif", image)
+
+
+@pytest.mark.parametrize("has_one_mask", [True, False])
+def test_lerc_keeps_its_nans(tmp_path, has_one_mask):
+    image = noise((16, 32, 3), "f4")
+    image[image[..., 0] < 0.2 if has_one_mask else image < 0.2] = np.nan
+
+    def encoded(tile):  # as libtiff does it
+        tile = tile if has_one_mask else np.moveaxis(tile, -1, 0).copy()
+        valid = ~np.isnan(tile[..., 0] if has_one_mask else tile)
+        return imagecodecs.lerc_encode(np.nan_to_num(tile), masks=valid, planar=not has_one_mask)
+
+    tiles = map(encoded, np.hsplit(image, 2))
+    options = {"tile": (16, 16), "compression": "lerc", "photometric": "rgb"}
+    tifffile.imwrite("in.tif", tiles, shape=(13, 27, 3), dtype="f4", **options)
+    assert_read_as(tmp_path / "in.tif", image[:13, :27])
+
+
+def test_a_map_of_few_bits_keeps_its_values():
+    image = noise((20, 30)) >> 4
+    packed = (image[:, ::2] << 4 | image[:, 1::2]).tobytes()
+    extras = [(42113, "s", 0, "15")]
+    tifffile.imwrite("in.tif", iter([packed + bytes(300)]), shape=image.shape, dtype="u1", extratags=extras)
+    with tifffile.TiffFile("in.tif", mode="r+") as tiff:
+        tiff.pages.first.tags["BitsPerSample"].overwrite(4)
+        tiff.pages.first.tags["StripByteCounts"].overwrite(len(packed))
+    run("in.tif", "out.tif")
+    assert_sharpened(tifffile.imread("out.tif"), image, nodata=15)
+
+
+def test_statistics_of_the_unfiltered_pixels_are_dropped():
+    xml = '<GDALMetadata>\n{}  <Item name="unit">m</Item>\n</GDALMetadata>'
+    statistics = '  <Item name="STATISTICS_MAXIMUM" sample="0">255</Item>\n'
+    tifffile.imwrite("in.tif", noise((20, 30)), extratags=[(42112, "s", 0, xml.format(statistics))])
+    run("in.tif", "out.tif")
+    assert tags("out.tif", 42112) == [[xml.format("")]]
+
+
 def test_nodata_on_the_first_page_holds_for_the_whole_stack():
     image = noise((2, 20, 30), "i2")
     image[:, 5:9] = -9999
