@@ -416,10 +416,10 @@ class Tile(Scope, TileScope):
     def _tilings_before(self, node: Node) -> list[Node]:
         if not self._tiling.is_oldest:
             return super()._tilings_before(node)
-        self._tiling.note_use(node.accesses)
-        return []
+        self._tiling.uses.add_tiles_node(node.accesses)
+        return self._tiling.gates
 
-    def _copy_in_picks(self, buffer: Buffer, array: Array, picks: Picks, after: Sequence[Event]) -> None:
+    def _copy_in_picks(self, buffer: Buffer, array: Array, picks: Picks) -> None:
         region = Region(array, buffer.dtype, True, picks)
-        self._declare(Send(None, caller(), self._use(buffer, False, True), region), self._nodes(after), array)
+        self._declare(Send(None, caller(), self._use(buffer, False, True), region), (), array)
         region.sample = region.form.sample(array)

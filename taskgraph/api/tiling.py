@@ -10,7 +10,8 @@ has the rest declared, and then follows the whole job.
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -18,24 +19,27 @@ import numpy as np
 
 from taskgraph.api.events import Event, UserEvent
 from taskgraph.api.streams import ItemScope, progress_bar
+from taskgraph.driver.payloads import pending
 from taskgraph.driver.runner import Runner
 from taskgraph.driver.waiters import Waiter
 from taskgraph.driver.waits import block_on
 from taskgraph.engine import segments
 from taskgraph.engine.failures import Failure
-from taskgraph.errors import Cancelled, TaskGraphError, UsageError
-from taskgraph.graph.buffers import Access, Storage
-from taskgraph.graph.nodes import Fetch, Node, Step, Transfer
+from taskgraph.errors import Cancelled, TaskGraphError, UsageError, WaitTimeoutError
+from taskgraph.graph.buffers import Access
+from taskgraph.graph.nodes import Fetch, Fill, Node, Signal, Step, Transfer
 from taskgraph.graph.origin import calling_from
 from taskgraph.host.arrays import Array
 from taskgraph.tiles.blocks import BlockSizes
 from taskgraph.tiles.grid import Place
 from taskgraph.tiles.job import Job
+from taskgraph.tiles.uses import Uses
 
 logger = logging.getLogger("taskgraph")
 
 _MOST_DECLARED = 4096
 """Tiles that have not ended. At that many, declaring the rest waits."""
+_LOOK_AGAIN = 0.5  # seconds
 Touched = Sequence[tuple[Array, bool]]
 """Host arrays, and whether each is written."""
 
@@ -56,8 +60,8 @@ class Tiling:
         self._runner, self._job, self.owner = runner, job, scope._owner
         self._bar = progress_bar(len(job.grid), "tile") if progress else None
         self._places, self._declared = iter(job.grid), 0
-        self._begun: deque[Place] = deque()
-        """The next tiles to declare. Their reads have been."""
+        self._begun: deque[tuple[Place, list[Event]]] = deque()
+        """The next tiles to declare, and their reads."""
         self._reading: dict[int, Event] = {}
         self._under_way: dict[int, Event] = {}
         """By a tile's number, what completes once all its reads have ended, or all its other nodes."""
@@ -65,13 +69,11 @@ class Tiling:
         self.thread: int | None = None
         """The one that is declaring a tile."""
         self._has_ended = False
-        self._older = {storage for each in list(runner.scopes) for storage in list(each.storages)}
-        """The buffers that the function could know."""
-        self._used: dict[Storage, bool] = {}
-        self._used_later: dict[Storage, bool] = {}
-        """Those that tiles have used, and that later calls have without waiting: whether each was written."""
+        self.uses = Uses(storage for each in list(runner.scopes) for storage in list(each.storages))
         self.is_oldest = False
         """As of the latest tile. Its nodes then have no other tiling to follow."""
+        self.gates: list[Node] = []
+        """What every node of the tile that is being declared follows."""
         self.block_sizes = BlockSizes()
         self._scope, self._end = scope.scope(), scope.event(name="map_tiles")
         self._from_the_call = calling_from(self._end._node.origin)
@@ -97,16 +99,17 @@ class Tiling:
         )
 
     def declare_rest(self) -> None:
+        may_wait = True
         while self._declare_next():
-            if far_behind := self._under_way.get(self._declared - _MOST_DECLARED):
-                block_on(self._runner, far_behind._node)
+            if may_wait and (far_behind := self._under_way.get(self._declared - _MOST_DECLARED)):
+                may_wait = _wait_if_safe(self._runner, far_behind._node)
 
     def precedes(self, owner: segments.Scope, accesses: Sequence[Access], arrays: Touched) -> bool:
         """Whether a later call has to follow it. If so, all its tiles are declared by now."""
         if any(self._has_array(array, writes) for array, writes in arrays):
             self.declare_rest()
             return True
-        if not (older := [access for access in accesses if access.storage in self._older]):
+        if not (older := self.uses.of_older_buffers(accesses)):
             return False
         # A service's requests should not pay for every tile, so other scopes go by the tiles so far.
         if owner is self.owner:
@@ -114,23 +117,10 @@ class Tiling:
         with self._lock:
             if not self._declared:
                 self._declare_next()
-            if not any(_conflicts(access, self._used) for access in older):
-                _note(older, self._used_later)
+            if self.uses.let_pass(older):
                 return False
         self.declare_rest()
         return True
-
-    def note_use(self, accesses: Sequence[Access]) -> None:
-        """By one of its own tiles."""
-        for access in accesses:
-            if access.storage not in self._older:
-                continue
-            if _conflicts(access, self._used_later):
-                raise UsageError(
-                    f"a tile uses {access.storage}, which a later call has used already: "
-                    "wait for map_tiles before another scope uses that buffer"
-                )
-            _note([access], self._used)
 
     def _has_array(self, array: Array, writes: bool) -> bool:
         stores = self._job.outs + self._job.sources * writes
@@ -159,31 +149,43 @@ class Tiling:
     def _begin(self) -> bool:
         if (place := next(self._places, None)) is None:
             return False
-        number = self._declared + len(self._begun)
-        self._begun.append(place)
+        number, reads = self._declared + len(self._begun), []
         if self._job.has_to_read:
             scope: Any = self._scope.scope().__enter__()
-            try:
-                self._job.read(scope, place, self._before(number))
-            finally:
-                self._follow(scope, self._reading, number)
+            with self._declaring(scope, self._reading, number):
+                reads = self._job.read(scope, place, number)
+        self._begun.append((place, reads))
         return True
 
     def _declare(self) -> bool:
-        place, number, self._declared = self._begun.popleft(), self._declared, self._declared + 1
+        (place, reads), number, self._declared = self._begun.popleft(), self._declared, self._declared + 1
         self.is_oldest = running(self._runner)[:1] == [self]
-        self.block_sizes.begin_tile()
+        self.block_sizes.begin_tile(place)
         tile = self._scope._tile(place, self).__enter__()
-        try:
-            self._job.declare(tile, place, self._before(number))
-        finally:
-            self._follow(tile, self._under_way, number, place)
+        # In turn, or tiles would take the memory that an earlier one needs, and then wait for that one.
+        reads += filter(None, map(self._reading.get, range(max(number - self._job.ahead, 0), number)))
+        with self._declaring(tile, self._under_way, number, place, reads):
+            self._job.declare(tile, place, is_early=bool(self.gates))
         return True
 
-    def _before(self, number: int) -> list[Event]:
-        """What a tile has to wait for if it is declared ahead of its time."""
-        earlier = [self._opened, self._under_way.get(number - self._job.ahead)]
-        return [each for each in earlier if each and each._node.outcome is not True]
+    @contextmanager
+    def _declaring(
+        self,
+        scope: TilingScope,
+        among: dict[int, Event],
+        number: int,
+        place: Place | None = None,
+        reads: Sequence[Event] = (),
+    ) -> Iterator[None]:
+        """Only a tile that a later call has had declared ahead of its time has anything to wait for."""
+        earlier = [self._opened, self._under_way.get(number - self._job.ahead), *reads]
+        try:
+            if unfinished := [each for each in earlier if each and each._node.outcome is not True]:
+                self.gates = [scope.host(_nothing, after=unfinished, name="start of tile")._node]
+            yield
+        finally:
+            self.gates = []
+            self._follow(scope, among, number, place)
 
     def _follow(
         self, scope: TilingScope, among: dict[int, Event], number: int, place: Place | None = None
@@ -217,7 +219,8 @@ class Tiling:
     def _declare_what_is_due(self) -> bool:
         if self._begun and self._declared not in self._reading:
             return self._try(self._declare)
-        return len(self._under_way) + len(self._begun) < self._job.ahead and self._try(self._begin)
+        before = self._declared + len(self._begun) - self._job.ahead
+        return before < self._declared and before not in self._under_way and self._try(self._begin)
 
     def _fail_with(self, error: BaseException) -> None:
         node = self._end._node
@@ -232,6 +235,7 @@ class Tiling:
         """Its event fails only once nothing writes the arrays any more."""
         if not self._stop():
             return
+        self._spoil_what_tiles_write()
         complete = partial(self._complete_with, failure)
         if failure.kind is Cancelled:
             self._runner.tilings.pop(self, None)
@@ -239,6 +243,19 @@ class Tiling:
             complete()
         else:
             self._runner.do(self._runner.tables.waiters.add, Waiter(join, complete))
+
+    def _spoil_what_tiles_write(self) -> None:
+        """Tiles that are never declared leave a sum short. These nodes stand for them, and are dropped."""
+        end = self._end._node
+        for storage in self.uses.written_by_tiles():
+            if not (storage.freed or storage.owner.closed or self._runner.stopped):
+                fill = Fill(
+                    "the rest of map_tiles",
+                    end.origin,
+                    (Access(storage, 0, storage.nbytes, False, True),),
+                    b"\0",
+                )
+                self._runner.put(pending(fill, self._scope._owner, [end]))
 
     def _complete_with(self, failure: Failure) -> None:
         """The first failure stands for those of the other tiles, which would keep their arrays spoiled."""
@@ -279,12 +296,12 @@ def is_in_a_tile(runner: Runner) -> bool:
 def to_follow(
     runner: Runner, owner: segments.Scope, accesses: Sequence[Access], arrays: Touched
 ) -> list[Node]:
-    """The ends of the earlier tilings that a call must come after."""
-    ends = []
+    """What a call must come after: the ends of earlier tilings, and in a tile, its gates."""
+    ends: list[Node] = []
     for tiling in running(runner):
         if tiling.thread == threading.get_ident():
-            tiling.note_use(accesses)
-            break
+            tiling.uses.add_tiles_node(accesses)
+            return ends + tiling.gates
         if tiling.precedes(owner, accesses, arrays):
             ends.append(tiling.event._node)
     return ends
@@ -298,13 +315,18 @@ def touched_by(node: Node) -> Touched:
     return []
 
 
-def _conflicts(access: Access, uses: dict[Storage, bool]) -> bool:
-    return access.storage in uses and (access.writes or uses[access.storage])
-
-
-def _note(accesses: Sequence[Access], uses: dict[Storage, bool]) -> None:
-    for access in accesses:
-        uses[access.storage] = access.writes or uses.get(access.storage, False)
+def _wait_if_safe(runner: Runner, node: Node) -> bool:
+    """Returns False rather than wait for what the caller may have yet to bring about."""
+    while True:
+        try:
+            block_on(runner, node, _LOOK_AGAIN)
+        except WaitTimeoutError:
+            if any(type(each) is Signal for each in runner.obstacles(node)):
+                return False
+        except UsageError:
+            return False
+        else:
+            return True
 
 
 def _nothing() -> None:

@@ -125,6 +125,11 @@ class Runner(HostWork):
         self.tables.waiters.settled([node])
 
     def check_may_wait(self) -> None:
+        if self.tilings and any(each.thread == threading.get_ident() for each in list(self.tilings)):
+            raise UsageError(
+                "the function of map_tiles waits for its own scheduler, but may only declare: "
+                "pass the event to tile.host() as an argument instead"
+            )
         step = known() if (known := current_step.get()) else None
         if step is not None and step.running and step.node.owner.family is self.root.family:
             raise UsageError(

@@ -4,9 +4,13 @@ The pool matches sizes exactly. With other sizes, each such tile would wait for 
 then have the blocks destroyed and made anew.
 """
 
+import math
 from typing import Any
 
 from taskgraph.graph.buffers import Storage
+from taskgraph.tiles.grid import Place, shape_of
+
+_ROUNDING = 1024  # bytes
 
 
 class BlockSizes:
@@ -15,15 +19,20 @@ class BlockSizes:
     def __init__(self) -> None:
         self._of_the_first: dict[tuple[Any, ...], int] = {}
         self._seen: dict[tuple[Any, ...], int] = {}
-        self._tiles = 0
+        self._tiles = self._largest = 0
+        self._times_smaller = 1.0
 
-    def begin_tile(self) -> None:
+    def begin_tile(self, place: Place) -> None:
         self._seen.clear()
-        self._tiles += 1
+        size = math.prod(shape_of(place.region))
+        self._tiles, self._largest = self._tiles + 1, self._largest or size
+        self._times_smaller = self._largest / size
 
     def spare_for(self, storage: Storage) -> int:
-        kind = storage.origin, storage.dtype
+        """0 if the tile's size does not explain the difference, or a tile that fits could stop fitting."""
+        kind, nbytes = (storage.origin, storage.dtype), storage.nbytes
         self._seen[kind] = turn = self._seen.get(kind, 0) + 1
         if self._tiles == 1:
-            self._of_the_first[kind, turn] = storage.nbytes
-        return max(self._of_the_first.get((kind, turn), 0) - storage.nbytes, 0) if storage.nbytes else 0
+            self._of_the_first[kind, turn] = nbytes
+        first = self._of_the_first.get((kind, turn), 0)
+        return first - nbytes if 0 < nbytes < first <= nbytes * self._times_smaller + _ROUNDING else 0

@@ -77,6 +77,10 @@ def shape_of(box: Box) -> Shape:
     return tuple(axis.stop - axis.start for axis in box)
 
 
+def text_of(box: Box) -> str:
+    return f"[{', '.join(f'{axis.start}:{axis.stop}' for axis in box)}]"
+
+
 def as_slice(positions: range, origin: int = 0) -> slice:
     start, stop = positions.start - origin, positions.stop - origin
     return slice(start, stop if stop >= 0 else None, positions.step)

@@ -13,7 +13,7 @@ from taskgraph.errors import MemoryLimitError, UsageError
 from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.verbs import Handle, Verbs
 from taskgraph.host.arrays import fill_pattern
-from taskgraph.tiles.grid import BOUNDARIES, Grid, Place, Shape, shape_of
+from taskgraph.tiles.grid import BOUNDARIES, Grid, Place, Shape, shape_of, text_of
 from taskgraph.tiles.overlap import are_the_same, may_overlap
 from taskgraph.tiles.reading import ArrayReader, StoreReader, TileScope
 from taskgraph.tiles.sizing import choose_chunks
@@ -67,15 +67,14 @@ class Job:
         self._store_readers = [each for each in self._readers if isinstance(each, StoreReader)]
         self.has_to_read = bool(self._store_readers)
 
-    def read(self, scope: Verbs[Any], place: Place, after: Sequence[Any]) -> None:
-        """The host steps that a tile needs first, if it `has_to_read`."""
-        for reader in self._store_readers:
-            reader.read(scope, place, after)
+    def read(self, scope: Verbs[Any], place: Place, number: int) -> list[Any]:
+        """Declare the host steps that a tile needs first. All its other nodes follow those returned."""
+        return [reader.read(scope, place, number) for reader in self._store_readers]
 
-    def declare(self, tile: TileScope, place: Place, after: Sequence[Any]) -> None:
+    def declare(self, tile: TileScope, place: Place, is_early: bool) -> None:
         buffers = [tile.buffer(place.shape, store.dtype, name="tile") for store in self.sources]
         for reader, buffer in zip(self._readers, buffers, strict=True):
-            reader.upload(tile, place, buffer, after)
+            reader.upload(tile, place, buffer)
         returned = self._function(tile, *buffers)
         returned = tuple(returned) if isinstance(returned, list) else returned
         results = () if returned is None or isinstance(returned, Handle) else _several(returned)
@@ -92,9 +91,11 @@ class Job:
         for buffer, store in zip(results, self.outs, strict=True):
             inner = _trimmed(buffer, store, place)
             if store.array is None:
-                tile.host(store.write, place.region, tile.copy_out(inner, after=after), name="write store")
+                # Without a function, the array is allocated now, and thousands of tiles may be waiting.
+                fetched = tile.copy_out(inner, np.copy if is_early else None)
+                tile.host(store.write, place.region, fetched, name=f"write out{text_of(place.region)}")
             else:
-                tile.copy_out(inner, view_of(store.array, place.region), after=after)
+                tile.copy_out(inner, view_of(store.array, place.region))
 
     def finish(self, place: Place) -> None:
         """All its nodes have ended."""

@@ -61,5 +61,8 @@ def _is_one_file(one: str | None, other: str | None) -> bool:
 
 def _zarr_location(array: Any) -> object:
     """One array can be opened through its own folder, or through a group above it."""
-    folder = getattr(array.store, "root", None) or getattr(array.store, "path", None)
-    return Path(folder, array.path).resolve() if folder else (str(array.store), array.path)
+    store = array.store
+    while hasattr(store, "_store"):  # as in a `WrapperStore`
+        store = store._store
+    folder = getattr(store, "root", None) or getattr(store, "path", None)
+    return Path(folder, array.path).resolve() if folder else (str(store), array.path)

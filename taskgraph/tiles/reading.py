@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import abstractmethod
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.verbs import Verbs
 from taskgraph.host.arrays import Array
 from taskgraph.host.strided import Pick, Picks
-from taskgraph.tiles.grid import Box, Grid, Place, Shape, Stretch, as_slice, shape_of, stretches_of
+from taskgraph.tiles.grid import Box, Grid, Place, Shape, Stretch, as_slice, shape_of, stretches_of, text_of
 from taskgraph.tiles.stores import Store, view_of
 
 Block = tuple[range, ...]
@@ -29,7 +29,7 @@ class TileScope(Verbs[Any]):
     """What a reader needs of a tile's scope."""
 
     @abstractmethod
-    def _copy_in_picks(self, buffer: Buffer, array: Array, picks: Picks, after: Sequence[Any]) -> None: ...
+    def _copy_in_picks(self, buffer: Buffer, array: Array, picks: Picks) -> None: ...
 
 
 class ArrayReader:
@@ -39,18 +39,18 @@ class ArrayReader:
         self._array, self._grid, self._boundary = array, grid, boundary
         self._rule = boundary if isinstance(boundary, str) else None
 
-    def upload(self, tile: TileScope, place: Place, buffer: Buffer, after: Sequence[Any]) -> None:
+    def upload(self, tile: TileScope, place: Place, buffer: Buffer) -> None:
         axes = [
             _along(axis.start - halo, axis.stop + halo, length, self._rule)
             for axis, halo, length in zip(place.region, self._grid.depth, self._grid.shape, strict=True)
         ]
         taken = view_of(self._array, tuple(axis.taken for axis in axes))
         if self._rule is not None:
-            tile._copy_in_picks(buffer, taken, tuple(axis.picks for axis in axes), after)
+            tile._copy_in_picks(buffer, taken, tuple(axis.picks for axis in axes))
             return
         if taken.shape != place.shape:
-            tile.fill(buffer, self._boundary, after=after)
-        tile.copy_in(buffer[tuple(axis.into for axis in axes)], taken, after=after)
+            tile.fill(buffer, self._boundary)
+        tile.copy_in(buffer[tuple(axis.into for axis in axes)], taken)
 
 
 class _Along(NamedTuple):
@@ -96,38 +96,30 @@ class StoreReader:
         self._most_kept = max(most_kept // nbytes, _FEWEST_KEPT) if self._block_shape else 0
         self._kept: OrderedDict[Block, Any] = OrderedDict()
         """The events of their reads, the one that was used last at the end."""
-        self._waiting: deque[tuple[Array, Any]] = deque()
-        """The tiles that are not yet uploaded: each one's array, and the step that fills that."""
-        self._sent: deque[tuple[Any, Any]] = deque(maxlen=ahead)
-        """The memory of the latest tiles, and their uploads."""
-        self._latest: deque[Any] = deque(maxlen=ahead)
+        self._memory: list[Array | None] = [None] * ahead
+        """Tiles take these in turn, since the system has to clear the pages of a new array."""
+        self._waiting: deque[Array] = deque()
+        """The tiles that are not yet uploaded."""
 
-    def read(self, scope: Verbs[Any], place: Place, after: Sequence[Any]) -> None:
-        """Each tile is read before its `upload`, and both go in the tiles' order."""
+    def read(self, scope: Verbs[Any], place: Place, number: int) -> Any:
+        """Returns the last step. The scope must follow the tile `ahead` before, and `upload` this step."""
         stretches = self._grid.stretches(place, self._boundary)
         shares = [
             [s for each in axis for s in self._shares(place, a, each)] for a, axis in enumerate(stretches)
         ]
         blocks = itertools.product(*(dict.fromkeys(share.block for share in axis) for axis in shares))
-        reads = {block: self._read(scope, block, after) for block in blocks}
+        reads = {block: self._read(scope, block) for block in blocks}
         self._keep(reads, place)
         constant = self._boundary if _has_constant(place, stretches) else None
-        array, assemble = self._array_for(place), partial(_assemble, shares, reads, constant)
-        assembled = scope.host(assemble, array, after=[*after, *reads.values()], name="assemble tile")
-        self._waiting.append((array, assembled))
+        if (flat := self._memory[turn := number % len(self._memory)]) is None:
+            flat = self._memory[turn] = np.empty(self._grid.largest, self._store.dtype)
+        self._waiting.append(array := flat[: math.prod(place.shape)].reshape(place.shape))
+        assemble = partial(_assemble, shares, reads, constant)
+        return scope.host(assemble, array, after=reads.values(), name="assemble tile")
 
-    def upload(self, tile: Verbs[Any], place: Place, buffer: Buffer, after: Sequence[Any]) -> None:
-        array, assembled = self._waiting.popleft()
-        self._latest.append(assembled)
-        # In turn, or tiles would take the memory that an earlier one needs, and then wait for that one.
-        pending = [each for each in self._latest if not each.done()]
-        self._sent.append((array.base, tile.copy_in(buffer, array, after=[assembled, *pending])))
-
-    def _array_for(self, place: Place) -> Array:
-        """That of an earlier tile if it can be, since the system has to clear the pages of a new one."""
-        is_free = self._sent and self._sent[0][1]._node.outcome is True
-        flat = self._sent.popleft()[0] if is_free else np.empty(self._grid.largest, self._store.dtype)
-        return flat[: math.prod(place.shape)].reshape(place.shape)
+    def upload(self, tile: Verbs[Any], place: Place, buffer: Buffer) -> None:
+        """In the order of their reads."""
+        tile.copy_in(buffer, self._waiting.popleft())
 
     def _shares(self, place: Place, axis: int, stretch: Stretch) -> Iterator[_Share]:
         grid, (into, taken) = self._grid, stretch
@@ -146,11 +138,11 @@ class StoreReader:
             yield _Share(slice(at, at + count if taken else into.stop), block, as_slice(some, block.start))
             at += count
 
-    def _read(self, scope: Verbs[Any], block: Block, after: Sequence[Any]) -> Any:
+    def _read(self, scope: Verbs[Any], block: Block) -> Any:
+        if kept := self._kept.pop(block, None):
+            return kept
         box = tuple(slice(axis.start, axis.stop) for axis in block)
-        return self._kept.pop(block, None) or scope.host(
-            self._store.read, box, after=after, name="read store"
-        )
+        return scope.host(self._store.read, box, name=f"read source{text_of(box)}")
 
     def _keep(self, reads: dict[Block, Any], place: Place) -> None:
         for block, event in reads.items():

@@ -14,6 +14,8 @@ _SHARE_OF_THE_LIMIT, _LARGEST_SHARE = 0.75, 0.85
 _LARGEST_BINDING = 128 * MiB  # every device allows this
 _WITHOUT_A_LIMIT = 512 * MiB
 _TOO_COSTLY = 3.0
+_BEYOND_THE_HALO = 1.25
+"""Where the halo is nearly all of a tile, a smaller one saves little, and takes far longer."""
 
 
 def choose_chunks(
@@ -23,7 +25,7 @@ def choose_chunks(
     outs: Sequence[Store],
     limit: int | None,
 ) -> Shape:
-    """Shortens the axes that are not given, the cheapest first, until several tiles fit in the limit."""
+    """Shortens the axes that are not given, the cheapest first, until a tile has its share of the limit."""
     shape = sources[0].shape
     sizes = [store.dtype.itemsize for store in (*sources, *outs)] + [4] * (not outs)
     widest = max(4, *sizes)
@@ -32,6 +34,9 @@ def choose_chunks(
     aim = min(in_the_limit * _SHARE_OF_THE_LIMIT, most)
     costs = _Costs(shape, depth, sources, outs)
     chunks = tuple(max(min(given or length, length), 1) for given, length in zip(wanted, shape, strict=True))
+    smallest = costs.size(tuple(chunk if given else 1 for chunk, given in zip(chunks, wanted, strict=True)))
+    if smallest * _BEYOND_THE_HALO > most:
+        aim = most = smallest * _BEYOND_THE_HALO  # the function may need less than is assumed
     while math.prod(shape) and (size := costs.size(chunks)) > aim:
         options = [
             costs.shortened(chunks, a) for a, given in enumerate(wanted) if not given and chunks[a] > 1
@@ -42,9 +47,7 @@ def choose_chunks(
             options, key=lambda each: math.log(costs.of(each) / costs.of(chunks), size / costs.size(each))
         )
         if size <= most and (costs.halo(best) > _TOO_COSTLY or costs.writes(best) > costs.writes(chunks)):
-            break  # one large tile at a time is then quicker than several small ones
-        if costs.size(best) > 0.95 * size and costs.halo(best) > _TOO_COSTLY:
-            break  # the halo is nearly all of it
+            break  # that would cost more than the room for staging gains
         chunks = best
     return chunks
 

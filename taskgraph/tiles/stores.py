@@ -39,7 +39,7 @@ class Store:
         """If it lies in memory, where transfers reach it directly."""
         if isinstance(given, np.ndarray):
             self.array = as_target(given, self.shape, self.dtype) if role == "out" else as_array(given)
-        elif role == "out" and getattr(given, "read_only", False) is True:
+        elif role == "out" and _is_read_only(given, self.library):
             raise UsageError("out is read-only: open it for writing")
         self.file = None if self.array is None else MappedFile.of(self.array)
         self.chunks = _regular(getattr(given, "chunks", None), self.shape)
@@ -111,6 +111,10 @@ def _library_of(given: object) -> str:
     """Told by name, so that none has to be imported."""
     packages = [kind.__module__.partition(".")[0] for kind in type(given).__mro__]
     return next((name for name in ("zarr", *_ONE_LOCK_FOR_ALL) if name in packages), "")
+
+
+def _is_read_only(given: Any, library: str) -> bool:
+    return bool(given.file.mode == "r") if library == "h5py" else getattr(given, "read_only", False) is True
 
 
 def _lock_of(given: object, library: str) -> AbstractContextManager[Any]:

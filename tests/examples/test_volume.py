@@ -25,7 +25,7 @@ def test_a_bad_input_leaves_no_mask(tmp_path):
     for name, message in [
         ("absent", "absent"),
         ("floats", "float64.*not a uint16"),
-        ("damaged", "read store"),
+        ("damaged", "read source"),
     ]:
         with pytest.raises(SystemExit, match=f"error: .*{message}"):
             main([str(tmp_path / name), str(tmp_path / "mask")])

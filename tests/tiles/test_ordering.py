@@ -2,6 +2,7 @@
 
 import threading
 import time
+import tracemalloc
 
 import anyio
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import taskgraph as tg
+from taskgraph.api import tiling
 from tests.api.support import MOMENT, PATIENCE, Blocker, bump, eventually, explode, next_line, read
 from tests.tiles.support import Plain, correlate, correlated, identity, numbers
 
@@ -73,6 +75,74 @@ def test_earlier_and_later_calls_on_its_arrays_keep_their_order(scope):
     results = [scope.copy_out(scope.upload(out, copy=True)), scope.map_tiles(identity, out, **TILES)]
     gate.set()
     assert_array_equal([each.result(PATIENCE) for each in results], [correlated(ARRAY, 1)] * 2)
+
+
+def declare_all_tiles_now(scope, older):
+    scope.fill(older, 0)
+
+
+@pytest.mark.parametrize("form", [np.asarray, Plain])
+@pytest.mark.parametrize("verb", ["host", "run", "scope"])
+def test_the_functions_own_nodes_follow_after_too(scope, form, verb):
+    gate, older, calls, g = scope.event(), scope.buffer(1, "f4"), [], tg.Graph()
+    g.host(lambda: calls.append(gate.done()))
+
+    def function(tile, x):
+        inner = tile.scope().__enter__() if verb == "scope" else tile
+        inner.run(g) if verb == "run" else inner.host(lambda: calls.append(gate.done()))
+
+    done = scope.map_tiles(function, form(ARRAY), after=gate, chunks=10)
+    declare_all_tiles_now(scope, older)
+    time.sleep(MOMENT)
+    gate.set()
+    done.result(PATIENCE)
+    assert calls == [True] * 10
+
+
+def test_a_store_is_read_before_it_is_written_even_if_the_result_does_not_need_that(scope):
+    class SlowToRead(Plain):
+        def __getitem__(self, box):
+            time.sleep(0.01)
+            return super().__getitem__(box)
+
+    gate, older, one, other = scope.event(), scope.buffer(1, "f4"), ARRAY.copy(), SlowToRead(-ARRAY, (4,))
+    done = scope.map_tiles(lambda tile, x, y: (x, y), (one, other), (other, one), chunks=6, after=gate)
+    declare_all_tiles_now(scope, older)
+    gate.set()
+    done.result(PATIENCE)
+    assert_array_equal([one, other.data], [-ARRAY, ARRAY])
+
+
+def test_tiles_that_are_declared_early_take_no_host_memory_for_their_data(scope):
+    gate, older, array = scope.event(), scope.buffer(1, "f4"), numbers((100, 50_000))
+    out = Plain(np.zeros_like(array))
+    done = scope.map_tiles(identity, Plain(array), out, chunks=(1, -1), after=gate)
+    tracemalloc.start()
+    declare_all_tiles_now(scope, older)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    gate.set()
+    assert_array_equal(done.result(PATIENCE).data, array)
+    assert held < array.nbytes / 4
+
+
+def test_a_later_call_does_not_wait_for_tiles_that_wait_for_its_caller(scope, monkeypatch):
+    monkeypatch.setattr(tiling, "_MOST_DECLARED", 10)
+    monkeypatch.setattr(tiling, "_LOOK_AGAIN", MOMENT)
+    gate, counter = scope.event(), scope.buffer(1, "f4")
+    scope.map_tiles(counting(counter), ARRAY, after=gate, **TILES)
+    result = scope.copy_out(counter)
+    gate.set()
+    assert result.result(PATIENCE)[0] == 50
+
+
+def test_the_function_cannot_wait_on_the_callers_thread_either(scope):
+    gate, older = scope.event(), scope.buffer(1, "f4")
+    done = scope.map_tiles(lambda tile, x: tile.copy_out(x).result(), ARRAY, after=gate)
+    declare_all_tiles_now(scope, older)
+    with pytest.raises(tg.UsageError, match="may only declare"):
+        done.result(PATIENCE)
+    gate.set()
 
 
 def test_two_jobs_on_one_buffer_keep_their_order(scope):
@@ -169,6 +239,31 @@ def test_a_failure_reaches_later_calls_on_its_data_and_only_those(scope):
     for event in spoiled:
         with pytest.raises(tg.NodeError, match="boom"):
             event.result(PATIENCE)
+
+
+@pytest.mark.parametrize("end", ["failure", "cancellation"])
+def test_a_sum_that_lacks_tiles_is_spoiled_though_every_declared_node_has_run(scope, end):
+    counter, weights, gate, added = scope.buffer(1, "f4"), scope.upload(ARRAY), scope.event(), []
+
+    def function(tile, x):
+        tile.copy_out(weights)
+        added.append(bump(tile, counter))
+        tile.host(explode, after=gate)
+
+    with pytest.raises((tg.NodeError, KeyError)), scope.scope() as inner:
+        done = inner.map_tiles(function, ARRAY, **TILES)
+        assert eventually(lambda: len(added) == 8 and all(event.done() for event in added))
+        if end == "cancellation":
+            raise KeyError
+        gate.set()
+        done.result(PATIENCE)
+    if not gate.done():
+        gate.set()
+    assert_array_equal(read(scope, weights), ARRAY)
+    with pytest.raises(tg.TaskGraphError, match="the rest of map_tiles"):
+        read(scope, counter)
+    scope.fill(counter, 3)
+    assert read(scope, counter)[0] == 3
 
 
 def test_waiting_raises_a_failure_that_nobody_saw(scope):

@@ -111,6 +111,16 @@ def test_a_ragged_tiles_buffers_have_their_own_length_and_start_as_zeros(scope):
     assert scope.map_tiles(lengths, numbers(13), chunks=5).result().tolist() == [5] * 10 + [3] * 3
 
 
+def test_tiles_whose_buffers_differ_for_other_reasons_still_fit(scope):
+    def function(tile, x):
+        lengths = (700_000, 10) if tile.region[0].start else (10, 700_000)
+        one, other = (tile.buffer(length, "f4") for length in lengths)
+        tile.copy(one[:1], other[:1])
+        return x
+
+    assert_array_equal(scope.map_tiles(function, numbers(11), chunks=4).result(), numbers(11))
+
+
 def test_the_function_is_called_once_for_each_tile_in_c_order(scope):
     regions = []
     scope.map_tiles(lambda tile, x: regions.append(tile.region), numbers((10, 31)), chunks=(4, 3)).result()

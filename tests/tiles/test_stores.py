@@ -1,5 +1,7 @@
 """`map_tiles` on Zarr, HDF5, mapped files and stores of the user's own."""
 
+import math
+import random
 import tracemalloc
 
 import h5py
@@ -10,6 +12,8 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import taskgraph as tg
+from taskgraph.tiles.job import Job
+from taskgraph.units import RESERVE
 from tests.api.support import MiB
 from tests.tiles.support import Plain, correlate, correlated, identity, numbers
 
@@ -92,13 +96,16 @@ def opened_twice(kind, folder):
     if kind == "zarr":
         zarr.open_group(folder).create_array("a", data=ARRAY, chunks=(10, 10))
         return zarr.open_group(folder)["a"], zarr.open_array(folder / "a")
+    if kind == "wrapped zarr":
+        array = zarr.create_array(folder, data=ARRAY, chunks=(10, 10))
+        return zarr.open_array(zarr.storage.WrapperStore(array.store)), array
     if kind == "hdf5":
         file = h5py.File(folder / "a.h5", "w")
         return file.create_dataset("a", data=ARRAY), file["a"]
     return (Plain(ARRAY.copy(), (5, 5)),) * 2
 
 
-@pytest.mark.parametrize("kind", ["numpy", "memmap", "zarr", "hdf5", "plain"])
+@pytest.mark.parametrize("kind", ["numpy", "memmap", "zarr", "wrapped zarr", "hdf5", "plain"])
 def test_out_can_be_the_source_only_without_a_halo(scope, tmp_path, kind):
     def twice(tile, x):
         return tile.upload(2 * ARRAY[tile.region])
@@ -121,10 +128,34 @@ def test_a_shifted_out_is_refused_and_one_that_lies_apart_is_not(scope, tmp_path
     assert_array_equal(out[12:], correlated(ARRAY[:12], 1))
 
 
-def test_a_read_only_zarr_is_refused_as_out(scope, tmp_path):
-    zarr.create_array(tmp_path, data=ARRAY)
-    with pytest.raises(tg.UsageError, match="read-only"):
-        scope.map_tiles(identity, ARRAY, zarr.open_array(tmp_path, mode="r"))
+def test_a_read_only_store_is_refused_as_out(scope, tmp_path):
+    zarr.create_array(tmp_path / "a", data=ARRAY)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["a"] = ARRAY
+    with h5py.File(tmp_path / "a.h5") as file:
+        for out in zarr.open_array(tmp_path / "a", mode="r"), file["a"]:
+            with pytest.raises(tg.UsageError, match="read-only"):
+                scope.map_tiles(identity, ARRAY, out)
+
+
+def test_the_error_for_a_damaged_chunk_says_where_it_is(scope, tmp_path):
+    source = zarr.create_array(tmp_path, data=ARRAY, chunks=(8, 8))
+    (tmp_path / "c" / "1" / "2").write_bytes(b"damaged")
+    with pytest.raises(tg.NodeError, match=r"read source\[8:16, 16:24\]"):
+        scope.map_tiles(identity, source, chunks=8).result()
+
+
+def test_a_chosen_tile_fits_with_its_result_wherever_a_small_one_would():
+    rng = random.Random(0)
+    for _ in range(150):
+        shape = [rng.choice([3, 200, 999, 8000]) for _ in range(rng.randint(1, 3))]
+        depth, limit = [rng.choice([0, 1, 8, 40, 200]) for _ in shape], rng.choice([1, 4, 64]) * MiB
+        source = np.broadcast_to(np.float32(0), shape)
+        if 3 * 4 * math.prod(2 * halo + 1 for halo in depth) < limit - RESERVE:
+            job = Job(
+                identity, rng.choice([source, Plain(source, [64] * len(shape))]), None, None, depth, 0, limit
+            )
+            assert 2 * 4 * job.grid.largest <= limit - RESERVE, (shape, depth, limit)
 
 
 def test_host_memory_does_not_grow_with_the_array(scope):
