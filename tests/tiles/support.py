@@ -68,6 +68,9 @@ class Plain:
         self._use(self.writes, box)
         self.data[box] = value
 
+    def is_busy(self):
+        return self._busy.locked()
+
     def _use(self, calls, box):
         assert self._busy.acquire(blocking=False), "two threads use it at once"
         calls.append(box)

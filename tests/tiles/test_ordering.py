@@ -99,18 +99,18 @@ def test_the_functions_own_nodes_follow_after_too(scope, form, verb):
     assert calls == [True] * 10
 
 
-def test_a_store_is_read_before_it_is_written_even_if_the_result_does_not_need_that(scope):
-    class SlowToRead(Plain):
-        def __getitem__(self, box):
-            time.sleep(0.01)
-            return super().__getitem__(box)
-
-    gate, older, one, other = scope.event(), scope.buffer(1, "f4"), ARRAY.copy(), SlowToRead(-ARRAY, (4,))
-    done = scope.map_tiles(lambda tile, x, y: (x, y), (one, other), (other, one), chunks=6, after=gate)
+def test_no_node_of_a_tile_runs_before_its_store_is_read(scope):
+    """Or a result that does not depend on the store could be written over it first."""
+    gate, older, source, seen = scope.event(), scope.buffer(1, "f4"), Plain(ARRAY, pause=MOMENT), []
+    done = scope.map_tiles(
+        lambda tile, x: tile.host(lambda: seen.append(source.is_busy() or not source.reads)),
+        source,
+        after=gate,
+    )
     declare_all_tiles_now(scope, older)
     gate.set()
     done.result(PATIENCE)
-    assert_array_equal([one, other.data], [-ARRAY, ARRAY])
+    assert seen == [False]
 
 
 def test_tiles_that_are_declared_early_take_no_host_memory_for_their_data(scope):
