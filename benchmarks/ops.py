@@ -8,9 +8,10 @@ import numpy as np
 import taskgraph as tg
 from benchmarks.harness import SOFTWARE, at_most_on_gpu, has, race, show
 from taskgraph import ops
+from taskgraph.units import format_seconds
 
 SIDE = 512 if SOFTWARE else 8192
-BINS = 256
+BINS, REPEATS = 256, 3
 
 
 class Case(NamedTuple):
@@ -43,7 +44,10 @@ def _compare(gpu: tg.Scheduler, xp: Any, case: Case) -> None:
     if xp is not np:
         sides["  CuPy"] = case.peer, xp.cuda.Device().synchronize
     calls = 1 if SOFTWARE else case.calls
-    times = race({name: _runner(*side, calls) for name, side in sides.items()}, repeats=3, per=calls)
+    before = gpu.stats().total_execution_time
+    times = race({name: _runner(*side, calls) for name, side in sides.items()}, repeats=REPEATS, per=calls)
+    on_the_device = (gpu.stats().total_execution_time - before) / (calls * (REPEATS + 1))
+    show("  taskgraph's time on the device", format_seconds(on_the_device))
     if xp is not np:
         at_most_on_gpu(
             f"  over CuPy, in runs of {calls} calls", times[case.name] / times["  CuPy"], case.target

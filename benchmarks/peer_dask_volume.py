@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 import cupy
+import dask
 import dask.array as da
 import numpy as np
 from cupyx.scipy.ndimage import gaussian_filter
@@ -11,6 +12,13 @@ from cupyx.scipy.ndimage import gaussian_filter
 from examples.volume import BINS, RANGE, Statistics
 
 _per_thread = threading.local()
+
+
+def compile_kernels(blocks: da.Array, sigma: float, threshold: float) -> None:
+    """On one thread. If Dask's threads all compile at once, CuPy takes minutes, or never ends."""
+    corner = blocks.blocks[:2, :2, :2]
+    with dask.config.set(scheduler="synchronous"):
+        analyse(corner, np.empty(corner.shape, bool), sigma, threshold)
 
 
 def analyse(blocks: da.Array, mask: Any, sigma: float, threshold: float) -> Statistics:

@@ -64,6 +64,7 @@ def _compare(gpu: tg.Scheduler, volume: np.ndarray, source: Any, new_mask: Calla
 
         for chunks in PEER_CHUNKS:
             blocks = dask.array.from_array(source, chunks, name=False)  # not timed, as it copies an array
+            peer.compile_kernels(blocks, SIGMA, THRESHOLD)
             job = partial(peer.analyse, blocks, sigma=SIGMA, threshold=THRESHOLD)
             jobs[f"Dask with CuPy, in blocks of {chunks}"] = job
     latest = {"mask": new_mask()}

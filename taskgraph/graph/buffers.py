@@ -190,8 +190,13 @@ class Buffer:
 
     def __getitem__(self, key: Any) -> "Buffer":
         """A view, by NumPy's basic indexing with positive steps."""
+        dtype, shape = self._form
+        if type(key) is slice and shape and self._layout is None and (rows := _plain_range(key, shape[0])):
+            row = (self._stop - self._start) // shape[0]  # the usual view, which needs no layout
+            start, stop = self._start + rows.start * row, self._start + rows.stop * row
+            return Buffer(self._storage, (dtype, (len(rows), *shape[1:])), start, stop, self._base or self)
         offset, layout = self._placement().indexed(key)
-        return self._view(layout, self.dtype, offset)
+        return self._view(layout, dtype, offset)
 
     def reshape(self, *shape: Any) -> "Buffer":
         """A view of the same elements in another shape. One length may be -1."""
@@ -267,6 +272,11 @@ class Buffer:
 
     def _repr_html_(self) -> str:
         return f"<code>{html.escape(repr(self)[1:-1])}</code>"
+
+
+def _plain_range(key: slice, length: int) -> range | None:
+    is_plain = key.step is None and type(key.start) is type(key.stop) is int
+    return range(length)[key] if is_plain else None
 
 
 def access_of(buffer: Buffer, reads: bool = True, writes: bool = False) -> Access:

@@ -149,7 +149,9 @@ class Job:
             return _AHEAD_A_DEVICE * devices
         # One is read, one is on each device, one is written, and one waits. But a tile is read or written by
         # one thread, so if a store allows several calls at once, it takes many to keep the cores busy.
-        useful = 4 + 2 * (os.cpu_count() or 1) if any(each.is_thread_safe for each in stores) else 3 + devices
+        useful = (
+            max((os.cpu_count() or 1) + 2, 8) if any(each.is_thread_safe for each in stores) else 3 + devices
+        )
         fitting = _HOST_BYTES // max(self.grid.largest * sum(each.dtype.itemsize for each in stores), 1)
         return max(min(useful, _MOST_AHEAD, fitting), 3)
 
