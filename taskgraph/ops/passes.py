@@ -4,7 +4,6 @@ Each turns every span of rows along the axis into one row, until one is left. Th
 depends only on the shape, so a sum is the same on every run.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from taskgraph.ops.arguments import as_bits, as_numbers, contiguous
 from taskgraph.ops.elements import THREADS, WIDE, DType, kernel_for
 from taskgraph.ops.pieces import ALIGNED, capacity, window
 
-_FEWEST_IN_A_SPAN = 32  # elements for each thread; with fewer, a short array would take more passes
+_PER_THREAD = 32  # 128 is no quicker on an H100, even for 64 Mi elements
 _MOST_COLUMNS = 64  # enough for whole cache lines; the other threads of a workgroup shorten the axis
 _FEWEST_ROWS = 4
 _MARGIN = 2 * ALIGNED
@@ -45,7 +44,7 @@ def reduced(scope: Verbs[Any], op: str, inputs: Sequence[Buffer], box: Box, shap
     room = capacity(dtype.itemsize) - _MARGIN
     if room // inner < min(length, _FEWEST_ROWS):
         return _by_columns(scope, op, inputs[0].reshape(box), room // min(length, _FEWEST_ROWS), shape)
-    span = min(THREADS // _columns(inner) * max(_per_thread(box), _FEWEST_IN_A_SPAN), room // inner)
+    span = min(THREADS // _columns(inner) * _PER_THREAD, room // inner)
     spans = -(-length // span)
     result = scope.buffer(shape if spans == 1 else outer * spans * inner, dtype)
     reduce_spans(scope, op, inputs, box, span, result)
@@ -85,7 +84,7 @@ def _dispatches(box: Box, span: int, room: int) -> list[_Dispatch]:
     """See `Job` in passes.wgsl."""
     _, length, inner = box
     columns = _columns(inner)
-    lanes = min(_power_of_two(-(-min(span, length) // _per_thread(box))), THREADS // columns)
+    lanes = min(_power_of_two(-(-min(span, length) // _PER_THREAD)), THREADS // columns)
     if inner == 1:
         lanes = max(lanes, min(_power_of_two(length) // 8, 32))  # neighbours should read neighbours
     dispatches = []
@@ -130,12 +129,6 @@ def _by_columns(scope: Verbs[Any], op: str, x: Buffer, step: int, shape: tuple[i
         done = reduced(scope, op, [part], (outer, length, width), (outer, width))
         scope.copy(done, result.reshape(outer, inner)[:, start : start + step])
     return result
-
-
-def _per_thread(box: Box) -> int:
-    """Few elements are done soonest by many threads. Many fill a card anyway, and barriers then cost most."""
-    size = math.prod(box)
-    return 8 if size <= 1 << 16 else 32 if size < 1 << 25 else 128
 
 
 def _columns(inner: int) -> int:

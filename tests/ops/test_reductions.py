@@ -6,7 +6,6 @@ import pytest
 import taskgraph as tg
 from taskgraph import ops
 from tests.ops.support import (
-    DEVICE,
     DTYPES,
     ROUNDS,
     SWEEP,
@@ -82,14 +81,6 @@ def test_a_sum_is_accurate_and_the_same_on_every_run(gpu, rng):
         first, *others = (gpu.copy_out(ops.sum(gpu, x, axis)).result() for _ in range(3))
         np.testing.assert_allclose(first, values.sum(axis, "f8"), rtol=3e-7)
         assert all(np.array_equal(first, other) for other in others)
-
-
-def test_sums_of_an_array_so_large_that_each_thread_takes_more(rng):
-    values = rng.integers(0, 256, (4099, 8191), "u1")
-    with tg.Scheduler(DEVICE) as gpu:
-        x = gpu.upload(values)
-        for axis in (None, 0, 1):
-            assert_holds(gpu, ops.sum(gpu, x, axis), values.sum(axis, "u4"))
 
 
 def test_halves_add_up_in_f32(gpu):
