@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import numbers
 import os
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from taskgraph.host.arrays import fill_pattern
 from taskgraph.tiles.grid import BOUNDARIES, Grid, Place, Shape, shape_of, text_of
 from taskgraph.tiles.overlap import are_the_same, may_overlap
 from taskgraph.tiles.reading import ArrayReader, StoreReader, TileScope
+from taskgraph.tiles.reuse import ReusedArrays
 from taskgraph.tiles.sizing import choose_chunks
 from taskgraph.tiles.stores import Store, view_of
 from taskgraph.units import RESERVE, GiB, format_bytes
@@ -64,6 +66,7 @@ class Job:
             else ArrayReader(store.array, grid, boundary)
             for store in self.sources
         ]
+        self._fetched = [ReusedArrays(math.prod(grid.chunks), store.dtype) for store in self.outs]
         self._store_readers = [each for each in self._readers if isinstance(each, StoreReader)]
         self.has_to_read = bool(self._store_readers)
 
@@ -88,11 +91,12 @@ class Job:
             raise UsageError(
                 f"map_tiles has {len(self.outs)} out, but its function returned {len(results)} buffers"
             )
-        for buffer, store in zip(results, self.outs, strict=True):
+        for number, (buffer, store) in enumerate(zip(results, self.outs, strict=True)):
             inner = _trimmed(buffer, store, place)
             if store.array is None:
-                # Without a function, the array is allocated now, and thousands of tiles may be waiting.
-                fetched = tile.copy_out(inner, np.copy if is_early else None)
+                # Thousands of early tiles may be waiting, so each gets its array only with its data.
+                reused = self._fetched[number]
+                fetched = tile.copy_out(inner, reused.copy if is_early else reused.empty(inner.shape))
                 tile.host(store.write, place.region, fetched, name=f"write out{text_of(place.region)}")
             else:
                 tile.copy_out(inner, view_of(store.array, place.region))

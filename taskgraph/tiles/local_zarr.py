@@ -24,6 +24,11 @@ class OnThisThread:
     def __getitem__(self, box: Box) -> Any:
         return _run_here(self._array.getitem(box))
 
+    def read_into(self, box: Box, array: Array) -> None:
+        from zarr.buffer.cpu import NDBuffer
+
+        _run_here(self._array.get_orthogonal_selection(box, out=NDBuffer.from_numpy_array(array)))
+
     def __setitem__(self, box: Box, data: Array) -> None:
         _run_here(self._array.setitem(box, data))
 

@@ -15,6 +15,7 @@ from taskgraph.graph.verbs import Verbs
 from taskgraph.host.arrays import Array
 from taskgraph.host.strided import Pick, Picks
 from taskgraph.tiles.grid import Box, Grid, Place, Shape, Stretch, as_slice, shape_of, stretches_of, text_of
+from taskgraph.tiles.reuse import ReusedArrays
 from taskgraph.tiles.stores import Store, view_of
 
 Block = tuple[range, ...]
@@ -92,7 +93,8 @@ class StoreReader:
     def __init__(self, store: Store, grid: Grid, boundary: Any, most_kept: int, ahead: int) -> None:
         self._store, self._grid, self._boundary = store, grid, boundary
         self._block_shape = _shared_block_shape(grid, store.chunks)
-        nbytes = math.prod(self._block_shape or ()) * store.dtype.itemsize
+        largest = math.prod(self._block_shape) if self._block_shape else grid.largest
+        nbytes, self._blocks = largest * store.dtype.itemsize, ReusedArrays(largest, store.dtype)
         self._most_kept = max(most_kept // nbytes, _FEWEST_KEPT) if self._block_shape else 0
         self._kept: OrderedDict[Block, Any] = OrderedDict()
         """The events of their reads, the one that was used last at the end."""
@@ -142,7 +144,7 @@ class StoreReader:
         if kept := self._kept.pop(block, None):
             return kept
         box = tuple(slice(axis.start, axis.stop) for axis in block)
-        return scope.host(self._store.read, box, name=f"read source{text_of(box)}")
+        return scope.host(self._store.read, box, self._blocks, name=f"read source{text_of(box)}")
 
     def _keep(self, reads: dict[Block, Any], place: Place) -> None:
         for block, event in reads.items():

@@ -15,6 +15,7 @@ from taskgraph.host.arrays import Array, as_array, as_target, layout
 from taskgraph.tiles.grid import Box, Shape, shape_of
 from taskgraph.tiles.local_zarr import OnThisThread
 from taskgraph.tiles.mapped import MappedFile
+from taskgraph.tiles.reuse import ReusedArrays
 from taskgraph.units import KiB
 
 _ONE_LOCK_FOR_ALL = ("h5py", "netCDF4")  # their C libraries are not thread-safe, even between files
@@ -66,8 +67,12 @@ class Store:
         if OnThisThread.suits(self.given):
             self._direct = OnThisThread(self.given)
 
-    def read(self, box: Box) -> Array:
+    def read(self, box: Box, arrays: ReusedArrays) -> Array:
+        """The result is one of `arrays` if that needs no copy."""
         with self._claim(box) if self.role == "out" else nullcontext(), self._lock:
+            if isinstance(self._direct, OnThisThread):
+                self._direct.read_into(box, data := arrays.empty(shape_of(box)))
+                return data
             data = as_array(self._direct[box])
         if data.shape != shape_of(box) or not np.can_cast(data.dtype, self.dtype, "equiv"):
             raise UsageError(

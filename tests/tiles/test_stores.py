@@ -33,6 +33,48 @@ def test_tiles_that_share_a_chunk_of_zarr_are_all_written(scope, tmp_path, layou
     assert_array_equal(out[...], correlated(ARRAY, 1))
 
 
+@pytest.mark.parametrize("depth", [0, 1])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"fill_value": 7},
+        {"fill_value": 7, "shards": (8, 16)},
+        {"fill_value": 7, "zarr_format": 2, "order": "F", "dtype": ">i4"},
+        {"fill_value": None, "zarr_format": 2},
+    ],
+    ids=str,
+)
+def test_missing_chunks_of_zarr_show_nothing_of_earlier_tiles(scope, tmp_path, layout, depth):
+    source = zarr.create_array(tmp_path / "in", shape=(96, 40), chunks=(4, 8), **{"dtype": "i4", **layout})
+    expected = np.full(source.shape, layout["fill_value"] or 0, "i4")
+    for written in np.s_[:28], np.s_[60:64, 8:16]:
+        source[written] = expected[written] = 1 + numbers(expected[written].shape)
+    out = scope.map_tiles(correlate, source, chunks=(8, 16), depth=depth).result()
+    assert_array_equal(out, correlated(expected, depth))
+
+
+def test_a_store_may_keep_a_view_of_what_it_is_given(scope):
+    class Keeping(Plain):
+        def __setitem__(self, box, value):
+            self.writes.append((box, value[::-1]))
+
+    out = Keeping(np.empty_like(ARRAY))
+    scope.map_tiles(identity, ARRAY, out, chunks=(4, 8)).result()
+    assert len(out.writes) == 30
+    for box, kept in out.writes:
+        assert_array_equal(kept[::-1], ARRAY[box])
+
+
+def test_later_tiles_reuse_the_host_arrays_of_earlier_ones(scope, monkeypatch):
+    source = zarr.create_array({}, data=numbers((8 * 200, 64)), chunks=(8, 64))
+    out, made, empty = Plain(np.empty(source.shape, "i4")), [], np.empty
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr(np, "empty", lambda *args, **kw: made.append(a := empty(*args, **kw)) or a)
+    scope.map_tiles(correlate, source, out, chunks=(8, 64), depth=1).result()
+    assert 0 < sum(array.nbytes == 8 * 64 * 4 for array in made) < 100  # of 200 each way
+    assert_array_equal(out.data, correlated(source[...], 1))
+
+
 def test_hdf5_from_one_dataset_to_another(scope, tmp_path):
     with h5py.File(tmp_path / "data.h5", "w") as file:
         file.create_dataset("in", data=ARRAY.astype(">i4"), chunks=(5, 7), compression="gzip")
