@@ -20,6 +20,7 @@ from benchmarks.harness import SOFTWARE, MiB, at_most, has, race, ratio, residen
 from examples.volume import Statistics, analyse, spots
 from taskgraph.driver.workers import cores
 from taskgraph.tiles.local_zarr import OnThisThread
+from taskgraph.tiles.reuse import ReusedArrays
 
 SIDE, CHUNK, LIMIT = (128, 32, "8MiB") if SOFTWARE else (1024, 128, "256MiB")
 SIGMA, THRESHOLD, RADIUS = 1.5, 20_000.0, 6
@@ -53,10 +54,10 @@ def _compare(gpu: tg.Scheduler, volume: np.ndarray, source: Any, new_mask: Calla
     _check_corners(volume, known)
     jobs: dict[str, Callable[[Any], Statistics | None]] = {
         OURS: lambda mask: analyse(gpu, source, mask, SIGMA, THRESHOLD),
-        STORES: partial(_read_and_write, source, known),
+        STORES: partial(_read_and_write, lambda box: np.ascontiguousarray(source[box]), known),
     }
     if source is not volume:
-        jobs[STORES_APART] = lambda mask: _read_and_write(OnThisThread(source), known, OnThisThread(mask))
+        jobs[STORES_APART] = partial(_read_and_write_apart, source, known)
     if has("cupy") and has("dask"):
         import dask.array
 
@@ -103,10 +104,17 @@ def _check_corners(volume: np.ndarray, mask: np.ndarray) -> None:
         assert (agrees | (abs(expected - THRESHOLD) < 0.05)).all()
 
 
-def _read_and_write(source: Any, known: np.ndarray, mask: Any) -> None:
+def _read_and_write_apart(source: Any, known: np.ndarray, mask: Any) -> None:
+    reader, arrays = OnThisThread(source), ReusedArrays(CHUNK * CHUNK * SIDE, source.dtype)
+    _read_and_write(
+        lambda box: reader.read_into(box, arrays.empty((CHUNK, CHUNK, SIDE))), known, OnThisThread(mask)
+    )
+
+
+def _read_and_write(read: Callable[[Any], object], known: np.ndarray, mask: Any) -> None:
     def part(corner: tuple[int, int]) -> None:
         box = tuple(slice(start, start + CHUNK) for start in corner)
-        np.ascontiguousarray(source[box])
+        read(box)
         mask[box] = known[box]
 
     with ThreadPoolExecutor(cores()) as threads:

@@ -21,9 +21,6 @@ class OnThisThread:
         is_plain = _full_name(given) == "zarr.Array" and hasattr(given, "async_array")
         return is_plain and _full_name(given.store) in ("zarr.LocalStore", "zarr.MemoryStore")
 
-    def __getitem__(self, box: Box) -> Any:
-        return _run_here(self._array.getitem(box))
-
     def read_into(self, box: Box, array: Array) -> None:
         from zarr.buffer.cpu import NDBuffer
 
@@ -33,9 +30,9 @@ class OnThisThread:
         _run_here(self._array.setitem(box, data))
 
 
-def _run_here(coroutine: Coroutine[Any, Any, Any]) -> Any:
+def _run_here(coroutine: Coroutine[Any, Any, Any]) -> None:
     with asyncio.Runner(loop_factory=_LoopWithoutThreads) as runner:
-        return runner.run(coroutine)
+        runner.run(coroutine)
 
 
 class _LoopWithoutThreads(asyncio.SelectorEventLoop):
