@@ -20,6 +20,7 @@ RESERVE = 256 * KiB
 
 _FACTORS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _FACTORS |= {"kib": KiB, "mib": MiB, "gib": GiB, "tib": 1 << 40}
+_FACTORS |= {"ki": KiB, "mi": MiB, "gi": GiB, "ti": 1 << 40}  # as Kubernetes writes them
 
 
 def parse_size(size: float | str, argument: str) -> int:

@@ -1,8 +1,11 @@
 """Events: the outcome of a node, for async code and for plain code."""
 
-from collections.abc import Generator
-from typing import Any
+import inspect
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from taskgraph.driver.callbacks import call_when_settled
 from taskgraph.driver.payloads import Later
 from taskgraph.driver.runner import Runner
 from taskgraph.driver.waits import block_on, outcome, settled
@@ -11,8 +14,16 @@ from taskgraph.errors import UsageError
 from taskgraph.graph.nodes import Node, Signal
 from taskgraph.graph.verbs import Handle
 
+if TYPE_CHECKING:  # with a default, a bare `Event` is a complete annotation
+    import typing_extensions
 
-class Event(Handle):
+    T_co = typing_extensions.TypeVar("T_co", covariant=True, default=Any)
+    T = typing_extensions.TypeVar("T", default=Any)
+else:
+    T_co, T = TypeVar("T_co", covariant=True), TypeVar("T")
+
+
+class Event(Handle, Generic[T_co]):
     """Await it, or call `result()`. A wait that times out or is cancelled stops only that wait."""
 
     __slots__ = ("__weakref__", "_result", "_runner")
@@ -30,14 +41,22 @@ class Event(Handle):
         """Whether the node has finished, failed or been dropped."""
         return bool(self._node.outcome or self._runner.stopped)
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> T_co:
         """Block until the node is done, then return its result or raise its error."""
         block_on(self._runner, self._node, timeout)
-        return outcome(self._runner, self._node, self._result)
+        result: T_co = outcome(self._runner, self._node, self._result)
+        return result
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def add_done_callback(self, function: Callable[[Self], object]) -> None:
+        """Call `function(event)` once, on a worker thread, when it is done. An error in it is logged."""
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise UsageError(f"add_done_callback takes a plain function of the event, not {function!r}")
+        call_when_settled(self._runner, self._node, partial(function, self))
+
+    def __await__(self) -> Generator[Any, None, T_co]:
         yield from settled(self._runner, self._node)
-        return outcome(self._runner, self._node, self._result)
+        result: T_co = outcome(self._runner, self._node, self._result)
+        return result
 
     def __repr__(self) -> str:
         state = self._node.outcome
@@ -46,7 +65,7 @@ class Event(Handle):
         return f"<Event of {self._node}: {word}>"
 
 
-class UserEvent(Event):
+class UserEvent(Event[T]):
     """An event that the caller completes, once, from any thread."""
 
     __slots__ = ("_claims", "_scope")
@@ -58,7 +77,7 @@ class UserEvent(Event):
         """The first call to complete it claims it, or the driver does so on its behalf."""
         self._scope = scope  # a scheduler that nothing else refers to must stay open for it
 
-    def set(self, value: Any = None) -> None:
+    def set(self, value: T | None = None) -> None:
         self._complete(value, None)
 
     def fail(self, error: BaseException) -> None:
@@ -69,7 +88,7 @@ class UserEvent(Event):
     def done(self) -> bool:
         return bool(self._claims) or super().done()
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> T:
         return super().result(None if self._claims else timeout)
 
     def _complete(self, value: Any, failure: Failure | None) -> None:

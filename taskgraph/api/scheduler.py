@@ -15,7 +15,6 @@ from taskgraph.api.scope import Scope
 from taskgraph.backends.adapter import Adapter
 from taskgraph.driver.driver import Driver
 from taskgraph.driver.host_memory import HostMemory, machine_memory
-from taskgraph.driver.tracing import Tracing
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Access, Buffer, Storage, access_of, mark_adopted
 from taskgraph.graph.nodes import Free, Loan
@@ -108,15 +107,8 @@ class Scheduler(Scope):
         self._adopted[id(buffer)] = storage
         return adopted
 
-    def trace(self, per_kernel: bool = False) -> Tracing:
-        """`with` or `async with` it to record the nodes declared inside.
-
-        By default the schedule is left alone, and whole submissions are timed. `per_kernel=True`
-        submits and times each kernel by itself, which ends the overlap.
-        """
-        return Tracing(self._runner, per_kernel)
-
     def stats(self) -> Stats:
+        self._runner.catch_up()
         return self._runner.stats()
 
     def memory(self) -> Memory:

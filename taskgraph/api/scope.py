@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import operator
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -10,20 +11,44 @@ import anyio
 
 from taskgraph.api import tiling
 from taskgraph.api.events import Event, UserEvent
+from taskgraph.api.gathering import take_apart
 from taskgraph.api.graphs import Graph
 from taskgraph.api.loans import Loan
 from taskgraph.api.plans import Plan
 from taskgraph.api.streams import Stream
+from taskgraph.api.window import Options
 from taskgraph.driver.checks import PLACEHOLDER_OUTSIDE_GRAPH
-from taskgraph.driver.payloads import Later, lower_download, lower_host, lower_upload, pending
+from taskgraph.driver.payloads import (
+    Gathered,
+    Later,
+    gathered_in,
+    lower_download,
+    lower_host,
+    lower_upload,
+    pending,
+)
 from taskgraph.driver.runner import Runner
 from taskgraph.driver.runs import declare_run
+from taskgraph.driver.tracing import Tracing
 from taskgraph.driver.waits import block_on, settled, unseen
 from taskgraph.engine import segments
 from taskgraph.errors import Cancelled, TaskGraphError, UsageError
 from taskgraph.graph import nodes
 from taskgraph.graph.buffers import Access, Buffer, Input, Output, Storage, access_of
-from taskgraph.graph.nodes import Download, Host, Join, Node, Parts, Run, Send, Signal, Upload
+from taskgraph.graph.nodes import (
+    Download,
+    Gather,
+    Host,
+    Join,
+    Node,
+    Parts,
+    Ping,
+    Recover,
+    Run,
+    Send,
+    Signal,
+    Upload,
+)
 from taskgraph.graph.origin import INTERNAL, Origin, caller
 from taskgraph.graph.verbs import Verbs
 from taskgraph.host.arrays import Array
@@ -102,28 +127,79 @@ class Scope(Verbs[Event]):
         end = pending(Run(name, caller(), ()), self._owner, earlier)
         return Event(runner, end, declare_run(runner, plan, inputs, outputs, end))
 
-    def scope(self) -> "Scope":
-        """A scope inside this one."""
+    def scope(self, *, priority: int | None = None, name: str | None = None) -> "Scope":
+        """A scope inside this one. A higher `priority` goes first; by default it is this one's."""
         self._check_open()
         self._owner.needs_join = True
-        return Scope(self._runner, segments.Scope(self._owner.family, self._owner), self)
+        state = segments.Scope(self._owner.family, self._owner, _checked_priority(priority))
+        if name is not None:
+            state.name = str(name)
+        return Scope(self._runner, state, self)
+
+    def gather(self, events: Any) -> Event:
+        """For a list, tuple or dict of events: an event of the same container, with their results."""
+        found, assemble = take_apart(events, "gather takes")
+        earlier, results = self._nodes(found), [event._result for event in found]
+        result = Gathered([*earlier, *gathered_in(results)], results, assemble, [])
+        return self._declare(Gather(None, caller(), ()), earlier, None, result)
+
+    def recover(self, buffer: Buffer) -> Event[None]:
+        """Make a buffer that a dropped or failed node spoiled readable, as the nodes that did run left it."""
+        return self._declare(Recover(None, caller(), self._use(buffer, True, True)), ())
+
+    def ping(self) -> Event[None]:
+        """A tiny round trip on each device, ahead of other work. It fails with `DeviceLostError`."""
+        origin, devices = caller(), range(len(self._runner.adapters))
+        pings = [self._declare(Ping(f"ping device {each}", origin, (), each), ()) for each in devices]
+        return self._declare(Gather("ping", origin, ()), self._nodes(pings)) if pings[1:] else pings[0]
+
+    def cancel(self) -> None:
+        """Drop all that is not yet submitted, inner scopes' work included. The scope stays usable."""
+        runner = self._runner
+        for tiles in tiling.within(runner, self._owner):
+            tiles.cancel()
+        runner.do(runner.engine.drop, self._owner)
+        runner.catch_up()
+
+    def trace(self, per_kernel: bool = False) -> Tracing:
+        """`with` or `async with` it to record the nodes declared meanwhile, in this scope and those inside.
+
+        By default the schedule is left alone, and whole submissions are timed. `per_kernel=True`
+        submits and times each kernel by itself, which ends the overlap.
+        """
+        return Tracing(self._runner, self._owner, per_kernel)
+
+    @property
+    def priority(self) -> int:
+        return self._owner.priority
+
+    @property
+    def name(self) -> str | None:
+        return self._owner.name
 
     def map(
         self,
-        function: Callable[["Scope", Any], Event] | Graph | Plan,
+        function: Callable[["Scope", Any], Any] | Graph | Plan,
         items: Iterable[Any] | AsyncIterable[Any],
         *,
         ahead: int | None = None,
         ordered: bool = True,
         progress: bool = False,
+        priority: int | None = None,
+        return_exceptions: bool = False,
+        concurrent_io: bool = False,
     ) -> Stream:
-        """Call `function(scope, item)`, which returns an event, and yield the results, plain or async.
+        """Call `function(scope, item)`, which returns an event or a container of them, and yield the results.
 
         For a graph or a plan, each item is its inputs. At most `ahead` items are pulled and not yet
         yielded. `ordered=False` yields results as they finish. `progress=True` shows a bar, with tqdm.
+        `return_exceptions=True` yields an item's error in its place. The items' `copy_in` functions run one
+        at a time in order, and so do their `copy_out` functions, unless `concurrent_io=True`.
         """
         self._check_open()
-        return Stream(self._runner, self.scope, function, items, ahead, ordered, progress)
+        new_scope = partial(self.scope, priority=_checked_priority(priority))
+        options = Options(ahead, ordered, return_exceptions, concurrent_io)
+        return Stream(self._runner, new_scope, function, items, options, progress)
 
     def map_tiles(
         self,
@@ -135,6 +211,7 @@ class Scope(Verbs[Event]):
         depth: int | Sequence[int] = 0,
         boundary: str | complex = "reflect",
         progress: bool = False,
+        priority: int | None = None,
         after: Event | Iterable[Event] | None = None,
     ) -> Event:
         """Call `function(tile, *buffers)` for each tile of `source`, and store what it returns in `out`.
@@ -145,10 +222,10 @@ class Scope(Verbs[Event]):
         """
         self._check_open()
         runner, earlier = self._runner, self._nodes(after)
-        if tiling.is_in_a_tile(runner):
+        if runner.is_in_a_tile():
             raise UsageError("map_tiles cannot be called from the function of another")
         job = Job(function, source, out, chunks, depth, boundary, runner.memory_limit, len(runner.adapters))
-        tiles = tiling.Tiling(runner, self, job, progress)
+        tiles = tiling.Tiling(runner, self, job, progress, priority)
         tiles.start(self, [Event(runner, node) for node in earlier])
         return tiles.event
 
@@ -225,6 +302,10 @@ class Scope(Verbs[Event]):
             raise
         self._raise_unseen(join)
 
+    def __repr__(self) -> str:
+        name = "" if self.name is None else f" {self.name!r}"
+        return f"<{type(self).__name__}{name} of priority {self.priority}>"
+
     def _declare(self, node: Node, after: Sequence[Node], payload: Any = None, result: Any = None) -> Event:
         runner = self._runner
         if self._refusal or runner.unusable or runner.mailbox.count() + runner.root.pending >= MOST_PENDING:
@@ -270,8 +351,9 @@ class Scope(Verbs[Event]):
 
     def _declare_host(self, node: Host, after: Sequence[Node], inputs: Sequence[Event]) -> Event:
         self._check_node(node)
-        step, function, result = lower_host(node, after[: len(inputs)], [each._result for each in inputs])
-        return self._declare(step, after, function, result)
+        gathered = gathered_in(results := [each._result for each in inputs])  # it gets their arrays too
+        step, function, result = lower_host(node, [*after[: len(inputs)], *gathered], results)
+        return self._declare(step, [*after, *gathered], function, result)
 
     def _declare_loan(self, buffer: Buffer, origin: Origin, returned: Event) -> Event:
         accesses, runner = self._use(buffer, True, True), self._runner
@@ -423,3 +505,10 @@ class Tile(Scope, TileScope):
         region = Region(array, buffer.dtype, True, picks)
         self._declare(Send(None, caller(), self._use(buffer, False, True), region), (), array)
         region.sample = region.form.sample(array)
+
+
+def _checked_priority(priority: Any) -> int | None:
+    try:
+        return None if priority is None else operator.index(priority)
+    except TypeError:
+        raise UsageError(f"priority= is a whole number, and higher goes first; got {priority!r}") from None

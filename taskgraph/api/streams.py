@@ -1,212 +1,41 @@
-"""`map`: a scope for each item, and only a few items under way at a time."""
+"""`map`'s results, for plain and for async code."""
 
 import contextvars
 import inspect
-from collections import OrderedDict, deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, Generic, Self
 
-import anyio
 import anyio.lowlevel
 
-from taskgraph.api.events import Event
+from taskgraph.api.events import T_co
 from taskgraph.api.graphs import Graph
 from taskgraph.api.plans import Plan
+from taskgraph.api.window import ItemScope, Options, Window
 from taskgraph.driver.loops import running_loop
-from taskgraph.driver.payloads import pending
 from taskgraph.driver.runner import Runner
-from taskgraph.driver.waiters import Waiter
-from taskgraph.driver.waits import outcome, settled
+from taskgraph.driver.waits import settled
 from taskgraph.errors import UsageError
-from taskgraph.graph.nodes import Join, Node
-from taskgraph.graph.origin import INTERNAL
-
-_AHEAD_A_DEVICE = 8
+from taskgraph.graph.nodes import Join
 
 
-class ItemScope(Protocol):
-    """What a stream needs of an item's scope."""
-
-    def __enter__(self) -> Self: ...
-    def _nodes(self, after: Event) -> Sequence[Node]: ...
-    def _leave(self, cancel: bool) -> Join | None: ...
-    def _abort(self, error: BaseException | None) -> None: ...
-    async def _drain(self, join: Join) -> None: ...
-    def _raise_unseen(self, join: Join | None) -> None: ...
-    def _report_unseen(self, join: Join, leaving_with: BaseException | None) -> None: ...
-
-
-@dataclass(eq=False)
-class _Item:
-    scope: ItemScope
-    event: Event
-    left: Join | None
-    """Settles when all the scope's nodes have."""
-
-    def waits_for(self) -> Node | None:
-        unsettled = (node for node in (self.left, self.event._node) if node is not None and not node.outcome)
-        return None if self.event._runner.stopped else next(unsettled, None)
-
-
-class _Window:
-    """The items under way. Apart from `Stream`, so that the task that feeds it does not keep that alive."""
-
-    def __init__(
-        self,
-        runner: Runner,
-        new_scope: Callable[[], ItemScope],
-        function: Callable[[Any, Any], Event],
-        ahead: int,
-        ordered: bool,
-    ) -> None:
-        self._runner, self._new_scope, self._function = runner, new_scope, function
-        self._ahead, self._ordered = ahead, ordered
-        self.items: OrderedDict[_Item, None] = OrderedDict()
-        self._news = _News(runner)
-        self.exhausted = False
-        self.error: BaseException | None = None
-        """Of the source or the function. Raised in its turn, after the results before it."""
-        self.on_room: Callable[[], object] = _nothing
-        self.stop_feeding: Callable[[], object] = _nothing
-
-    @property
-    def wants_more(self) -> bool:
-        return not self.exhausted and len(self.items) < self._ahead
-
-    def pull(self, source: Iterator[Any]) -> None:
-        try:
-            while self.wants_more:
-                self._add(next(source))
-        except StopIteration:
-            self.exhausted = True
-        except Exception as error:
-            self.exhausted, self.error = True, error
-
-    async def feed(self, source: AsyncIterable[Any]) -> None:
-        """In a task of its own, so that results are yielded while the source has nothing to give."""
-        loop = running_loop()
-        assert loop is not None
-        try:
-            with anyio.CancelScope() as feeding:
-                self.stop_feeding = partial(loop.call_soon, feeding.cancel)
-                iterator = aiter(source)
-                while not self.exhausted:
-                    if self.wants_more:
-                        self._add(await anext(iterator))
-                        self._runner.do(self._news.announce)
-                        await anyio.lowlevel.checkpoint()
-                    else:
-                        room = anyio.Event()
-                        self.on_room = room.set
-                        await room.wait()
-        except StopAsyncIteration:
-            pass
-        except Exception as error:
-            self.error = error
-        finally:
-            self.exhausted = True
-            self._runner.do(self._news.announce)
-
-    def awaited(self) -> Node | None:
-        """What to wait for before asking again; None if a result is ready, or there are no more."""
-        if self._ordered and self.items:
-            return next(iter(self.items)).waits_for()
-        news = self._news.expect()
-        ready = (self._news.finished or self._runner.stopped) if self.items else self.exhausted
-        return None if ready else news
-
-    def pending(self) -> list[Node]:
-        """What keeps the next result from being ready, if any one of them would do."""
-        items = [next(iter(self.items))] if self._ordered and self.items else self.items
-        return [node for item in items if (node := item.waits_for()) is not None]
-
-    def take(self) -> Any:
-        finished = self._news.finished
-        item = finished.popleft() if finished else next(iter(self.items))
-        del self.items[item]
-        self.on_room()
-        try:
-            result = outcome(self._runner, item.event._node, item.event._result)
-        except BaseException as error:
-            if item.left is not None:
-                item.scope._report_unseen(item.left, error)
-            raise
-        item.scope._raise_unseen(item.left)
-        return result
-
-    def cancel(self) -> list[tuple[ItemScope, Join]]:
-        """Returns what must settle before the arrays of the dropped items are safe to touch."""
-        self.exhausted, self.error = True, None
-        self.stop_feeding()
-        items, self.items = self.items, OrderedDict()
-        return [(item.scope, join) for item in items if (join := item.scope._leave(cancel=True)) is not None]
-
-    def _add(self, value: Any) -> None:
-        if self.exhausted:
-            return
-        scope = self._new_scope().__enter__()
-        try:
-            event = self._function(scope, value)
-            if not isinstance(event, Event):
-                raise UsageError(
-                    f"map's function must return an event, such as that of copy_out; got {event!r}"
-                )
-            scope._nodes(event)
-        except StopIteration as error:
-            scope._abort(error)
-            raise UsageError("map's function raised StopIteration") from error
-        except BaseException as error:
-            scope._abort(error)
-            raise
-        self.items[item := _Item(scope, event, scope._leave(cancel=False))] = None
-        if not self._ordered:
-            self._runner.do(self._news.follow, item)
-
-
-class _News:
-    """Lists items as they finish, on the driver's thread, so that the consumer need not search."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self.finished: deque[_Item] = deque()
-        self.expect()
-
-    def expect(self) -> Node:
-        """A node that settles at the next news."""
-        node = self._next = pending(Join("next result", INTERNAL, ()), self._runner.root)
-        return node
-
-    def announce(self) -> None:
-        self._runner.complete(self._next)
-
-    def follow(self, item: _Item) -> None:
-        if (node := item.waits_for()) is None:
-            self.finished.append(item)
-            self.announce()
-        else:
-            self._runner.tables.waiters.add(Waiter(node, partial(self.follow, item)))
-
-
-class Stream:
+class Stream(Generic[T_co]):
     """The results of `map`. Also a context manager: leaving it, or dropping it, cancels the rest."""
 
     def __init__(
         self,
         runner: Runner,
         new_scope: Callable[[], ItemScope],
-        function: Callable[[Any, Any], Event] | Graph | Plan,
+        function: Callable[[Any, Any], Any] | Graph | Plan,
         items: Iterable[Any] | AsyncIterable[Any],
-        ahead: int | None,
-        ordered: bool,
+        options: Options,
         progress: bool,
     ) -> None:
         if isinstance(function, Graph | Plan):
             function = partial(_run, function)
         if not callable(function):
             raise UsageError(f"map takes a function, a Graph or a Plan, not {type(function).__name__}")
-        if ahead is not None and (not isinstance(ahead, int) or ahead < 1):
+        if (ahead := options.ahead) is not None and (not isinstance(ahead, int) or ahead < 1):
             raise UsageError(f"ahead= is a number of items, at least 1; got {ahead!r}")
         if inspect.iscoroutinefunction(function):
             raise UsageError("map's function cannot be async: declare the async part with scope.host")
@@ -218,16 +47,15 @@ class Stream:
                 f"map takes a plain or async iterable of items, not {type(items).__name__}"
             ) from None
         self._bar = progress_bar(len(items) if isinstance(items, Sized) else None, "it") if progress else None
-        self._runner, ahead = runner, ahead or _AHEAD_A_DEVICE * len(runner.adapters)
-        self._window = _Window(runner, new_scope, function, ahead, ordered)
+        self._runner, self._window = runner, Window(runner, new_scope, function, options)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T_co]:
         return self
 
-    def __aiter__(self) -> AsyncIterator[Any]:
+    def __aiter__(self) -> AsyncIterator[T_co]:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> T_co:
         if self._plain is None:
             raise UsageError("the items are async, so the results need `async for`")
         self._runner.check_may_wait()
@@ -240,7 +68,7 @@ class Stream:
             self.close()
             raise
 
-    async def __anext__(self) -> Any:
+    async def __anext__(self) -> T_co:
         self._runner.check_may_wait()
         window, loop = self._window, running_loop()
         await anyio.lowlevel.checkpoint()
@@ -266,6 +94,7 @@ class Stream:
         try:
             for scope, join in dropped:
                 await scope._drain(join)
+            await self._window.source_at_rest()
         finally:
             self._finish(dropped)
 
@@ -286,10 +115,10 @@ class Stream:
             dropped = self._window.cancel()
             self._finish(dropped if self._runner.may_block() else [])
 
-    def _next(self, end: type[Exception]) -> Any:
+    def _next(self, end: type[Exception]) -> T_co:
         if not self._window.items:
             raise self._window.error or end
-        result = self._window.take()
+        result: T_co = self._window.take()
         if self._bar is not None:
             self._bar.update()
         return result
@@ -304,10 +133,6 @@ class Stream:
 
 def _run(graph: Graph | Plan, scope: Any, inputs: Any) -> Any:
     return scope.run(graph, inputs)
-
-
-def _nothing() -> None:
-    pass
 
 
 def progress_bar(total: int | None, unit: str) -> Any:

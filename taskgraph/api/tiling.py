@@ -18,7 +18,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from taskgraph.api.events import Event, UserEvent
-from taskgraph.api.streams import ItemScope, progress_bar
+from taskgraph.api.streams import progress_bar
+from taskgraph.api.window import ItemScope
 from taskgraph.driver.payloads import pending
 from taskgraph.driver.runner import Runner
 from taskgraph.driver.waiters import Waiter
@@ -47,17 +48,18 @@ Touched = Sequence[tuple[Array, bool]]
 class TilingScope(ItemScope, Protocol):
     """What a tiling needs of its scopes."""
 
-    _owner: segments.Scope
-
-    def scope(self) -> "TilingScope": ...
+    def scope(self, *, priority: int | None = None) -> "TilingScope": ...
     def event(self, *, name: str) -> UserEvent: ...
     def host(self, function: Any, /, *, after: Any, name: str) -> Event: ...
     def _tile(self, place: Place, of: "Tiling") -> Any: ...
 
 
 class Tiling:
-    def __init__(self, runner: Runner, scope: TilingScope, job: Job, progress: bool) -> None:
+    def __init__(
+        self, runner: Runner, scope: TilingScope, job: Job, progress: bool, priority: int | None
+    ) -> None:
         self._runner, self._job, self.owner = runner, job, scope._owner
+        self._scope = scope.scope(priority=priority)
         self._bar = progress_bar(len(job.grid), "tile") if progress else None
         self._places, self._declared = iter(job.grid), 0
         self._begun: deque[tuple[Place, list[Event]]] = deque()
@@ -75,7 +77,7 @@ class Tiling:
         self.gates: list[Node] = []
         """What every node of the tile that is being declared follows."""
         self.block_sizes = BlockSizes()
-        self._scope, self._end = scope.scope(), scope.event(name="map_tiles")
+        self._end = scope.event(name="map_tiles")
         self._from_the_call = calling_from(self._end._node.origin)
         self.event = Event(runner, self._end._node, self._end._result)
 
@@ -85,6 +87,7 @@ class Tiling:
         try:
             self._scope.__enter__()
             scope.host(_nothing, after=self._end, name="map_tiles")  # waits and cancellation count this
+            self._runner.do(self._runner.engine.stands_for, self._end._node, self._scope._owner)
             gate = self._scope.scope().__enter__()
             self._opened = gate.host(_nothing, after=after, name="start of map_tiles")
             self._runner.tilings[self] = None
@@ -289,10 +292,6 @@ def within(runner: Runner, scope: segments.Scope) -> list[Tiling]:
     return [tiling for tiling in running(runner) if tiling.owner.lies_in(scope)]
 
 
-def is_in_a_tile(runner: Runner) -> bool:
-    return any(tiling.thread == threading.get_ident() for tiling in running(runner))
-
-
 def to_follow(
     runner: Runner, owner: segments.Scope, accesses: Sequence[Access], arrays: Touched
 ) -> list[Node]:
@@ -309,7 +308,7 @@ def to_follow(
 
 def touched_by(node: Node) -> Touched:
     if isinstance(node, Step):
-        return [(region.view(), True) for region in node.arguments]
+        return [(region.view(), region.is_writable) for region in node.arguments]
     if isinstance(node, Transfer) and node.region is not None and not node.private:
         return [(node.region.view(), type(node) is Fetch)]
     return []

@@ -141,7 +141,9 @@ class SimulatedDevice:
 
     def submit(self, batch: Batch) -> None:
         assert len(set(batch.staging)) == len(batch.staging), "a batch would wait for its own turn"
-        job = _Job(batch.express, batch.follows, [self._turns[block] for block in batch.staging])
+        job = _Job(
+            batch.express, batch.follows, batch.yields, [self._turns[block] for block in batch.staging]
+        )
         job.batch = batch
         agenda = self.agenda
         # The engine takes the other half of the host's time for each transfer.

@@ -3,7 +3,9 @@
 c/stages.c follows the same rules:
 - The batches of a line are filled in order, and submitted in order. All finish in the order submitted.
 - An ordinary batch is submitted after the express ones posted before it; an express one, after the
-  ordinary ones that it follows. If both lines are ready, they alternate.
+  ordinary ones that it follows.
+- If both lines are ready, the express one goes first, unless the last to go was an express batch that
+  yields. An ordinary batch that yields waits while two ordinary ones are running, and so leaves a place free.
 - Batches take turns with a staging block, in the order posted. An upload block is free again once its
   batch has ended on the device, and a download block once it is drained.
 """
@@ -26,8 +28,10 @@ class Job:
     submitted = ended = 0.0
     filling = draining = (0.0, 0.0)
 
-    def __init__(self, express: bool, follows: int, staging: Sequence[Turns], value_bytes: int = 0) -> None:
-        self.express, self.follows, self.value_bytes = express, follows, value_bytes
+    def __init__(
+        self, express: bool, follows: int, yields: bool, staging: Sequence[Turns], value_bytes: int = 0
+    ) -> None:
+        self.express, self.follows, self.yields, self.value_bytes = express, follows, yields, value_bytes
         self.turns = [(each, each.turns_given) for each in staging]
         for each in staging:
             each.turns_given += 1
@@ -56,7 +60,7 @@ class Stages(Generic[J]):
         self.unfinished: deque[J] = deque()
         self.finished: list[J] = []
         self.submitted, self._posted_express = [0, 0], 0
-        self._express_went_last = False
+        self._express_yielded = False
         self._checked: list[J] = []
         """Those with uploads that failed their checks."""
 
@@ -71,10 +75,11 @@ class Stages(Generic[J]):
         return line[0] if line and line[0].has_turn(True) else None
 
     def take_to_submit(self) -> J | None:
-        express = self._may_submit(True) and not (self._express_went_last and self._may_submit(False))
+        express = self._may_submit(True) and not (self._express_yielded and self._may_submit(False))
         if len(self.running) >= self._depth or not self._may_submit(express):
             return None
-        job, self._express_went_last = self.unsubmitted[express].popleft(), express
+        job = self.unsubmitted[express].popleft()
+        self._express_yielded = express and job.yields
         self.submitted[express] += 1
         self.running.append(job)
         self.unfinished.append(job)
@@ -114,6 +119,8 @@ class Stages(Generic[J]):
     def _may_submit(self, express: bool) -> bool:
         job = self.unsubmitted[express][0] if self.unsubmitted[express] else None
         if job is None or not job.filled or job.changed or self.submitted[not express] < job.follows:
+            return False
+        if job.yields and not express and sum(not other.express for other in self.running) >= 2:
             return False
         in_transit = sum(other.value_bytes for other in self.running)
         return job.has_turn(False) and (not self.running or in_transit + job.value_bytes <= self._values_room)

@@ -5,7 +5,6 @@ leave it half way through anything. Each device's executor has threads of its ow
 """
 
 import atexit
-import contextvars
 import dataclasses
 import logging
 import math
@@ -13,7 +12,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -23,16 +22,17 @@ from taskgraph.driver.host_memory import HostMemory
 from taskgraph.driver.loops import running_loop
 from taskgraph.driver.payloads import Function, pending
 from taskgraph.driver.runner import Runner, StandsFor
-from taskgraph.driver.steps import Steps, current_step
+from taskgraph.driver.steps import Steps, detach_from_caller
 from taskgraph.driver.transfers import call_transfer_function
 from taskgraph.driver.waiters import Waiter
 from taskgraph.driver.workers import Workers, copy_threads, cores
 from taskgraph.engine.batches import Block
 from taskgraph.errors import UsageError
-from taskgraph.graph.nodes import Compute, Join, Node
+from taskgraph.graph.nodes import Compute, Host, Join, Node
 from taskgraph.graph.origin import INTERNAL
 from taskgraph.host.arrays import Array
 from taskgraph.plan.profile import DISCRETE, INTEGRATED, SOFTWARE
+from taskgraph.units import format_bytes, format_seconds
 
 logger = logging.getLogger("taskgraph")
 
@@ -69,6 +69,11 @@ class Driver(Runner):
             weakref.finalize(user, self.begin_close).atexit = False
             _running.add(self)
             self._thread.start()
+            for backend in backends:
+                size = "no memory limit" if limit is None else f"a limit of {format_bytes(limit)}"
+                logger.debug(
+                    "opened %s, with %s and the %s executor", backend.adapter, size, backend.executor
+                )
         except BaseException:
             if self._thread in threading.enumerate():
                 self.begin_close()
@@ -103,12 +108,14 @@ class Driver(Runner):
 
     def call(self, function: Function, data: Block | Array | None) -> None:
         function.running, function.started = True, self.now()
-        variables = contextvars.Context() if function.variables is None else function.variables.copy()
-        variables.run(current_step.set, weakref.ref(function))
-        if function.variables is None:
-            self._steps.workers.submit(partial(variables.run, call_transfer_function, self, function, data))
+        if isinstance(function.given, Host):
+            self._steps.start(function)
         else:
-            self._steps.start(function, variables)
+            function.variables.run(detach_from_caller, function)
+            self.start_job(partial(function.variables.run, call_transfer_function, self, function, data))
+
+    def start_job(self, job: Callable[[], object]) -> None:
+        self._steps.workers.submit(job)
 
     def interrupt(self, node: Node) -> None:
         self._steps.interrupt(node)
@@ -196,9 +203,21 @@ class Driver(Runner):
             self.backends[device].compile(node.launch.shader)
         except Exception as raised:
             error = raised
-        if (recording := self.tables.recording) is not None:
-            self.do(recording.compiled, node, device, started, self.now())
+        ended, adapter = self.now(), self.adapters[device]
+        what = "compiled" if error is None else "failed to compile"
+        logger.debug(
+            "%s kernel %r for %s in %s",
+            what,
+            node.launch.shader.name,
+            adapter,
+            format_seconds(ended - started),
+        )
+        self.do(self._record_compile, node, device, started, ended)
         self.do(self.engine.compiled, device, node.launch.key, error)
+
+    def _record_compile(self, node: Compute, device: int, started: float, ended: float) -> None:
+        for recording in self.tables.recordings.of(node):
+            recording.compiled(node, device, started, ended)
 
     def _stop_threads(self) -> None:
         for device in self._devices:

@@ -40,7 +40,7 @@ def estimate(plan: Compiled, profile: Profile | Sequence[Profile], kernel_times:
 
     run()  # as in a measurement, the first run only warms up
     spilled, began = simulation.stats().spilled_bytes, simulation.now()
-    with Tracing(simulation, per_kernel=False, simulated=True) as timeline:
+    with Tracing(simulation, simulation.root, per_kernel=False, simulated=True) as timeline:
         # Binding the run takes the caller about half of the host's time for each transfer.
         transfers = len(plan.as_planned.for_inputs(inputs).with_payloads)
         agenda.time += transfers * profiles[0].node_time / 2

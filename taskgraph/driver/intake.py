@@ -15,7 +15,7 @@ from taskgraph.engine.failures import Failure
 from taskgraph.graph.buffers import Storage
 from taskgraph.graph.nodes import Node, Run, Send, WithArray
 from taskgraph.host.arrays import Array
-from taskgraph.host.forms import Region
+from taskgraph.host.forms import Region, given_to_a_step
 
 _MOST_NODES = 512  # of a run at a time, so that the device starts on a long one while the rest is made
 
@@ -55,5 +55,7 @@ class Intake:
             result.value = value
         elif failure is not None:
             self._tables.jobs.append(partial(log_late, failure, node))
-        region = Region(value, value.dtype, type(node) is Send) if isinstance(value, np.ndarray) else None
+        region = None
+        if isinstance(value, np.ndarray):
+            region = Region(value, value.dtype, True) if type(node) is Send else given_to_a_step(value)
         self._engine.returned(node, failure, region, kept)

@@ -1,7 +1,7 @@
 """Parts a node from its payload: the user's arrays or function, which the engine must not hold."""
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +10,7 @@ import numpy as np
 from taskgraph.driver.loops import Loop, running_loop
 from taskgraph.graph.buffers import Owner
 from taskgraph.graph.nodes import Download, Fetch, Host, Node, Parts, Send, Signal, Step, Upload, WithArray
-from taskgraph.host.forms import Region
+from taskgraph.host.forms import Region, given_to_a_step
 
 N = TypeVar("N", bound=Node)
 
@@ -30,9 +30,9 @@ class Function:
     given: Upload | Download | Host
     inputs: Sequence[Any] = ()
     """The results that a step gets."""
-    variables: contextvars.Context | None = None
     loop: Loop | None = None
-    """Both are those of the caller that declared a step."""
+    variables: contextvars.Context = field(default_factory=contextvars.copy_context)
+    """Both are the caller's. Only a step has a loop."""
     running: bool = False
     started: float = 0.0
     kept: bool = False
@@ -46,11 +46,30 @@ class Outputs(NamedTuple):
     by_name: dict[str, Any]
 
 
+class Gathered(NamedTuple):
+    """The results of several events, and how to put them in their container."""
+
+    nodes: list[Node]
+    """Those of inner gathers too."""
+    results: list[Any]
+    assemble: Callable[[list[Any]], Any]
+    assembled: list[Any]
+    """Holds the container once it is made, so that every reader gets the same."""
+
+
 def value_of(result: Any) -> Any:
+    if type(result) is Gathered:
+        if not result.assembled:
+            result.assembled.append(result.assemble(list(map(value_of, result.results))))
+        return result.assembled[0]
     if type(result) is Outputs:
         result.by_name.update({name: value_of(each) for name, each in result.by_name.items()})
         return result.by_name
     return result.value if type(result) is Later else result
+
+
+def gathered_in(results: Iterable[Any]) -> list[Node]:
+    return [node for result in results if type(result) is Gathered for node in result.nodes]
 
 
 def pending(node: N, owner: Owner, after: Sequence[Node] = ()) -> N:
@@ -80,8 +99,8 @@ def lower_download(parts: Parts, answer: Any, counted: bool) -> tuple[Fetch, Any
 
 def lower_host(host: Host, earlier: Sequence[Node], inputs: Sequence[Any]) -> tuple[Step, Function, Later]:
     """`inputs` are the results of the `earlier` nodes among its arguments."""
-    regions = [Region(array, array.dtype, False) for array in host.arrays]
+    regions = list(map(given_to_a_step, host.arrays))
     passed: list[WithArray] = [node for node in earlier if isinstance(node, Fetch | Step | Signal)]
     step = Step(host.given_name, host.origin, (), None, regions, passed)
-    function = Function(step, host, inputs, contextvars.copy_context(), running_loop())
+    function = Function(step, host, inputs, running_loop())
     return step, function, function.result

@@ -5,20 +5,29 @@ import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from taskgraph.backends.protocol import Report
 from taskgraph.engine.batches import BESIDE, MOVE, Batch
 from taskgraph.engine.protocol import Note
+from taskgraph.engine.segments import Scope
 from taskgraph.graph.buffers import Storage
 from taskgraph.graph.history import History
-from taskgraph.graph.nodes import Compute, Node, Run, Send, Step
+from taskgraph.graph.nodes import Compute, Node, Ping, Run, Send, Step
 from taskgraph.graph.origin import Origin, place
 from taskgraph.plan.compiler import LiveBuffer
 from taskgraph.trace.records import MemorySample, Span, Timing
 from taskgraph.trace.trace import Trace
 
 Times = tuple[float, float, float, float]
+
+
+class Share(NamedTuple):
+    """What one trace's nodes have in a batch."""
+
+    operations: list[Any]
+    fills: list[Any]
+    drains: list[Any]
 
 
 @dataclasses.dataclass(slots=True)
@@ -44,14 +53,16 @@ class _Entry:
 class Recording:
     """Spans are worked out as batches end, when the driver mostly has nothing else to do."""
 
-    def __init__(self, trace: Trace, clock: Callable[[], float], simulated: bool = False) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, scope: Scope, clock: Callable[[], float], simulated: bool) -> None:
+        self.trace, self.scope = trace, scope
+        self.block: object = None
+        """A weak reference to the `with` block."""
         self._clock, self._zero = clock, clock()
         self._timing: Timing | None = "estimated" if simulated else None
-        self.queued: dict[Node | None, float] = {}
-        """When each was declared, as its thread noted. None is for those that come as one mail."""
+        self.queued: dict[Node, float] = {}
+        """When each was declared, as its thread noted."""
         self._unsettled = 0
-        self.is_over = False
+        self.has_begun = self.takes_nodes = self.is_over = False
         self._on_settled: Callable[[], object] | None = None
         self._ids, self._submissions = itertools.count(), itertools.count(1)
         self._entries: dict[int, _Entry] = {}
@@ -67,6 +78,26 @@ class Recording:
         self._peak = 0
         self._changes: deque[tuple[float, int, int, Storage | None, bool, Batch | None]] = deque()
         """Of memory: time, device, bytes held, a buffer, whether that came or went, and with which batch."""
+
+    @property
+    def tags(self) -> Iterable[int]:
+        return self._entries
+
+    def covers(self, storage: Storage) -> bool:
+        return isinstance(storage.owner, Scope) and storage.owner.lies_in(self.scope)
+
+    def declared(self, nodes: list[Node], mailed: float) -> list[int]:
+        """Returns the ids of those that get a span. `mailed` is for those that came as one mail."""
+        if isinstance(nodes[0], Run | Ping):
+            return []
+        together = mailed if mailed > self._zero else self._clock()
+        for node in nodes:
+            self._after[node.id] += [earlier.id for earlier in node.after]
+            queued = self.queued.pop(node, together) - self._zero
+            self._entries[node.id] = _Entry(next(self._ids), node, queued)
+            self._unlinked.append(self._entries[node.id])
+        self._unsettled += len(nodes)
+        return [node.id for node in nodes]
 
     def begin(self, device: int, held: int, resident: Iterable[Storage]) -> None:
         self._changes += [(0.0, device, held, storage, True, None) for storage in (None, *resident)]
@@ -93,11 +124,8 @@ class Recording:
             storage, batch, held = details
             self._changes.append((now, batch.device, held, storage, what == "hold", batch))
         elif what in ("spill", "restore", "move"):
-            tag, storage, device, cause = details
-            if cause in self._entries:
-                self._entries[tag] = _Entry(next(self._ids), (what, storage), now, device, settled=now)
-        elif what == "declared":
-            self._declared(details[0])
+            tag, storage, device, _ = details
+            self._entries[tag] = _Entry(next(self._ids), (what, storage), now, device, settled=now)
         elif what == "follows":
             self._after[details[0].id] += [earlier.id for earlier in details[1]]
         elif (entry := self._entries.get(details[0].id)) is None:
@@ -111,20 +139,20 @@ class Recording:
             if now > since:
                 self._span("wait for memory", "memory_wait", since, now, details[1], serves=(entry.id,))
 
-    def completed(self, report: Report, held: int) -> None:
+    def completed(self, report: Report, share: Share, held: int) -> None:
         batch = report.batch
         self._reports[batch] = report
-        self._add_batch(report)
+        self._add_batch(report, share)
         self._changes.append((self._now(), batch.device, held, None, True, None))
         self._add_memory(everything=False)
 
     def compiled(self, node: Compute, device: int, started: float, ended: float) -> None:
-        if not self.is_over and (entry := self._entries.get(node.id)) is not None:
+        if (entry := self._entries.get(node.id)) is not None:
             times = started - self._zero, ended - self._zero
             self._span(f"compile {node.launch.shader.name}", "compile", *times, device, serves=(entry.id,))
 
     def called(self, node: Node, started: float, ended: float) -> None:
-        if self.is_over or (entry := self._entries.get(node.id)) is None:
+        if (entry := self._entries.get(node.id)) is None:
             return
         times = started - self._zero, ended - self._zero
         if isinstance(node, Step):
@@ -141,25 +169,17 @@ class Recording:
         self._add_memory(everything=True)
         self.trace.spans.sort(key=lambda span: (span.started, span.id))
 
-    def _declared(self, nodes: list[Node]) -> None:
-        together, zero = self.queued.get(None) or self._clock(), self._zero
-        for node in nodes if type(nodes[0]) is not Run else ():
-            self._after[node.id] += [earlier.id for earlier in node.after]
-            self._entries[node.id] = _Entry(next(self._ids), node, self.queued.pop(node, together) - zero)
-            self._unlinked.append(self._entries[node.id])
-            self._unsettled += 1
-
     def _now(self) -> float:
         return self._clock() - self._zero
 
-    def _add_batch(self, report: Report) -> None:
+    def _add_batch(self, report: Report, share: Share) -> None:
         batch, zero = report.batch, self._zero
-        device, operations = batch.device, batch.operations
+        device, operations = batch.device, share.operations
         if not (entries := self._entries_of(operation[1] for operation in operations)):
             return
         submitted, started, ended = report.submitted - zero, report.started - zero, report.ended - zero
         for entry in entries:
-            exact = len(operations) == 1 and entry.started == math.inf
+            exact = len(batch.operations) == 1 and entry.started == math.inf
             entry.timing = "watched" if not report.stamped else "device" if exact else "submission"
             entry.submitted, entry.started = min(entry.submitted, submitted), min(entry.started, started)
             entry.ended, entry.device = max(entry.ended, ended), device
@@ -171,8 +191,8 @@ class Recording:
         name, times = f"submission {next(self._submissions)}", (submitted, submitted, started, ended)
         timing: Timing = "device" if report.stamped else "watched"
         self._add_span(next(self._ids), name, "submission", times, timing, device=device, **details)
-        filling = "array to staging", "upload", batch.fills, report.filling
-        draining = "staging to array", "download", batch.drains, report.draining
+        filling = "array to staging", "upload", share.fills, report.filling
+        draining = "staging to array", "download", share.drains, report.draining
         for name, direction, rows, (began, done) in () if report.lost else (filling, draining):
             if serves := tuple(entry.id for entry in self._entries_of(row[0] for row in rows)):
                 details = {"serves": serves, "nbytes": sum(row[5] for row in rows), "direction": direction}

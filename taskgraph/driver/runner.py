@@ -1,5 +1,6 @@
 """An engine with devices to run on, real or simulated. Scopes and events talk only to this."""
 
+import logging
 import sys
 import threading
 from abc import abstractmethod
@@ -12,20 +13,24 @@ from taskgraph.backends.protocol import Backend, Report
 from taskgraph.driver.checks import Checks
 from taskgraph.driver.host_memory import HostMemory
 from taskgraph.driver.intake import Intake
-from taskgraph.driver.payloads import Function
+from taskgraph.driver.payloads import Function, pending
 from taskgraph.driver.steps import current_step, log_late
 from taskgraph.driver.tables import HostWork, Tables
 from taskgraph.engine.core import Engine
 from taskgraph.engine.devices import Device
 from taskgraph.engine.explain import explain, obstacles
 from taskgraph.engine.failures import Failure
+from taskgraph.engine.memory.admission import Delay
 from taskgraph.engine.segments import Scope
 from taskgraph.engine.tuning import Tuning
 from taskgraph.errors import UsageError
-from taskgraph.graph.nodes import Node
+from taskgraph.graph.nodes import Join, Node
+from taskgraph.graph.origin import INTERNAL
 from taskgraph.plan.compiler import LiveBuffer
 from taskgraph.plan.profile import Profile
 from taskgraph.trace.stats import Memory, Stats, total
+
+logger = logging.getLogger("taskgraph")
 
 _ENGINE_THREADS = {f"taskgraph {name}" for name in ("driver", "executor", "copy", "compile")}
 Arguments = TypeVarTuple("Arguments")
@@ -56,8 +61,6 @@ class Runner(HostWork):
         self.intake = Intake(self.engine, self.tables)
         self.lock = threading.RLock()
         """Held while the engine runs."""
-        self.tracing: Callable[[], object] = lambda: None
-        """Gives the block that is being traced."""
         self.unusable: str | None = None
         self.stopped = False
         """Once it has stopped, no more nodes will settle."""
@@ -65,10 +68,23 @@ class Runner(HostWork):
         """The calls of `map_tiles` that are under way, which later calls may have to follow."""
         self.awaiting = 0
         """Roughly, the tasks that wait for a node."""
+        queues = self.engine.admission.queues
+        self._for_memory = queues[Delay.SHORT], queues[Delay.NEW], queues[Delay.PASSING]
+        self._memory_wait_time = self._short_since = 0.0
 
     @abstractmethod
     def block(self, node: Node, timeout: float | None, stands_for: StandsFor | None = None) -> bool:
         """Wait until it has settled, or the runner has stopped. Returns False on a timeout."""
+
+    def start_job(self, job: Callable[[], object]) -> None:
+        """From any thread: call it where it may block. It must not raise."""
+        job()
+
+    def catch_up(self) -> None:
+        """Wait until the engine has heard all that was sent before, unless it could not meanwhile."""
+        if not self.is_needed_here():
+            self.do(self.complete, marker := pending(Join(None, INTERNAL, ()), self.root))
+            self.block(marker, None)
 
     def may_block(self) -> bool:
         """Whether a finalizer on this thread may wait for the engine."""
@@ -101,6 +117,9 @@ class Runner(HostWork):
                 while id := backend.changed():
                     engine.changed(id)
             engine.advance(tables.waiters.borrowers > 0)
+            if any(self._for_memory) or self._short_since:
+                self._memory_wait_time = self._waited_for_memory(now := self.now())
+                self._short_since = now if any(self._for_memory) else 0.0
         jobs, tables.jobs = tables.jobs, []
         for job in jobs:
             job()
@@ -115,8 +134,8 @@ class Runner(HostWork):
         if failure is not None and node.outcome:  # the driver may have stopped since, and would never hear
             log_late(failure, node)
             failure = None
-        if (recording := self.tables.recording) is not None:
-            self.do(recording.called, node, function.started, self.now())
+        if self.tables.recordings:
+            self.do(self._record_call, node, function.started, self.now())
         self.do(self.intake.ended, node, function.result, value, failure, function.kept)
 
     def complete(self, node: Node) -> None:
@@ -124,8 +143,11 @@ class Runner(HostWork):
         node.outcome = True
         self.tables.waiters.settled([node])
 
+    def is_in_a_tile(self) -> bool:
+        return any(each.thread == threading.get_ident() for each in list(self.tilings))
+
     def check_may_wait(self) -> None:
-        if self.tilings and any(each.thread == threading.get_ident() for each in list(self.tilings)):
+        if self.tilings and self.is_in_a_tile():
             raise UsageError(
                 "the function of map_tiles waits for its own scheduler, but may only declare: "
                 "pass the event to tile.host() as an argument instead"
@@ -152,7 +174,8 @@ class Runner(HostWork):
 
     def stats(self) -> Stats:
         with self.lock:
-            each = list(map(self._stats_of, self.engine.devices))
+            waited = self._waited_for_memory(self.now())
+            each = [self._stats_of(device, waited) for device in self.engine.devices]
             return total(each, max(device.ledger.peak_of_all for device in self.engine.devices))
 
     def memory(self) -> Memory:
@@ -166,17 +189,30 @@ class Runner(HostWork):
             live = [LiveBuffer.of(s, tuple(device.index for device in contents.holders(s))) for s in storages]
         return Memory(sorted(live, key=lambda buffer: -buffer.nbytes))
 
+    def lost(self, device: int, error: Exception) -> None:
+        """On the driver's thread."""
+        if self.engine.devices[device].lost is None:
+            self.tables.jobs.append(partial(logger.debug, "lost %s: %s", self.adapters[device], error))
+        self.engine.lost(device, error)
+
+    def _record_call(self, node: Node, started: float, ended: float) -> None:
+        for recording in self.tables.recordings.of(node):
+            recording.called(node, started, ended)
+
+    def _waited_for_memory(self, now: float) -> float:
+        return self._memory_wait_time + (self._short_since and now - self._short_since)
+
     def _hear(self, report: Report) -> None:
         batch = report.batch
         if report.lost and (error := self.backends[batch.device].lost):
-            self.engine.lost(batch.device, error)
-        if self.tables.recording is not None and batch.traced:
-            self.tables.recording.completed(report, self.engine.devices[batch.device].ledger.held)
+            self.lost(batch.device, error)
+        if self.tables.recordings and batch.traced:
+            self.tables.recordings.completed(report, self.engine.devices[batch.device].ledger.held)
         if self.tables.host.disk_bytes:
             self.tables.host.page_out(region for _, _, _, region, _, _ in batch.fills + batch.drains)
         self.engine.completed(batch.device, batch.express, report.ended - report.started, report.lost)
 
-    def _stats_of(self, device: Device) -> Stats:
+    def _stats_of(self, device: Device, memory_wait_time: float) -> Stats:
         backend = self.backends[device.index]
         return Stats(
             kernels_executed=device.kernels_executed,
@@ -193,4 +229,9 @@ class Runner(HostWork):
             device=str(backend.adapter),
             executor=backend.executor,
             disk_bytes=self.tables.host.disk_bytes[device.index],
+            restored_bytes=device.restored_bytes,
+            pending_nodes=self.root.pending,
+            failed_nodes=self.engine.flow.failed_nodes,
+            cancelled_nodes=self.engine.flow.cancelled_nodes,
+            memory_wait_time=memory_wait_time,
         )

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import sys
 import time
 import weakref
 from collections.abc import Awaitable, Callable
@@ -17,6 +18,7 @@ from taskgraph.driver.workers import Workers
 from taskgraph.engine.failures import Failure
 from taskgraph.errors import UsageError
 from taskgraph.graph.nodes import Host, Node, ResultOf
+from taskgraph.graph.verbs import Handle
 
 logger = logging.getLogger("taskgraph")
 
@@ -37,8 +39,9 @@ class Steps:
         self.workers = Workers("step", _MOST_THREADS)
         self._async: dict[Node, tuple[Loop, anyio.CancelScope | None]] = {}
 
-    def start(self, step: Function, variables: Context) -> None:
-        call = bind_arguments(step)
+    def start(self, step: Function) -> None:
+        call, variables = bind_arguments(step), step.variables
+        variables.run(detach_from_caller, step)
         if inspect.iscoroutinefunction(call.func) and step.loop is not None:
             self._start_async(step, call, step.loop, variables)
         else:
@@ -62,7 +65,7 @@ class Steps:
                     return
                 result = anyio.run(lambda: coroutine)
         except BaseException as raised:
-            error = raised
+            error = _with_advice(raised, step)
         self._returned(step, result, error)
 
     def _start_async(self, step: Function, call: AsyncCall, loop: Loop, variables: Context) -> None:
@@ -87,7 +90,7 @@ class Steps:
                 self._async[step.node] = loop, scope
                 result = None if step.node.outcome else await call()
         except BaseException as raised:
-            error = raised
+            error = _with_advice(raised, step)
             if isinstance(raised, anyio.get_cancelled_exc_class()):
                 raise
         finally:
@@ -97,6 +100,28 @@ class Steps:
     def _cancel(self, node: Node) -> None:
         if (running := self._async.get(node)) is not None and running[1] is not None:
             running[1].cancel()
+
+
+def detach_from_caller(function: Function | None) -> None:
+    """Call this in a copy of the caller's context. That then is in no loop, and runs this function."""
+    current_step.set(None if function is None else weakref.ref(function))
+    if (sniffio := sys.modules.get("sniffio")) is not None:  # anyio notes its loop there, if it is installed
+        sniffio.current_async_library_cvar.set(None)
+
+
+def _with_advice(error: BaseException, step: Function) -> BaseException:
+    assert isinstance(step.given, Host)
+    for argument in step.given.arguments if isinstance(error, Exception) else ():
+        items = argument.values() if isinstance(argument, dict) else argument
+        if isinstance(argument, list | tuple | dict) and any(
+            isinstance(each, Handle) for each in list(items)
+        ):
+            error.add_note(
+                f"The step was given a {type(argument).__name__} of events, which is passed as it is. "
+                "To pass their results, give it gather(events)."
+            )
+            break
+    return error
 
 
 def bind_arguments(step: Function) -> partial[Any]:

@@ -1,6 +1,7 @@
 """Does what the engine asks for, and keeps the tables that lead from its records to the user's objects."""
 
 import dataclasses
+import logging
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 from taskgraph.backends.protocol import Backend
 from taskgraph.driver.host_memory import HostMemory
 from taskgraph.driver.payloads import Function
-from taskgraph.driver.recording import Recording
+from taskgraph.driver.recordings import Recordings
 from taskgraph.driver.waiters import Waiters
 from taskgraph.engine.batches import Batch, Block
 from taskgraph.engine.protocol import Note
@@ -19,6 +20,10 @@ from taskgraph.graph.nodes import Compute, Grid, Node, Step
 from taskgraph.host.arrays import Array
 from taskgraph.host.forms import Region
 from taskgraph.wgsl.mends import index_error
+
+logger = logging.getLogger("taskgraph")
+
+_MOVES = {"spill": "spilling %s from device %d", "restore": "restoring %s to device %d"}
 
 
 class HostWork(Protocol):
@@ -38,7 +43,7 @@ class Tables:
         self.adopted: weakref.WeakKeyDictionary[Storage, Any] = weakref.WeakKeyDictionary()
         self.host, self.host_memory, self.spill_memory = host, host.take, host.take_for_spill
         self.waiters = Waiters()
-        self.recording: Recording | None = None
+        self.recordings = Recordings()
         self.jobs: list[Callable[[], object]] = []
         """For after the engine's turn, as is dropping the user's objects: a finalizer can do anything."""
         self._released: list[Node] = []
@@ -81,15 +86,17 @@ class Tables:
         self.payloads[node].value = self._backends[block.device].buffer(block)
 
     def settled(self, nodes: list[Node], released: bool) -> None:
-        if self.recording is not None:
-            self.recording.settled(nodes)
+        if self.recordings:
+            self.recordings.settled(nodes)
         self.waiters.settled(nodes)
         if released:
             self._released += nodes
 
     def note(self, what: Note, *details: Any) -> None:
-        if self.recording is not None:
-            self.recording.note(what, details)
+        if what in _MOVES and logger.isEnabledFor(logging.DEBUG):
+            self.jobs.append(partial(logger.debug, _MOVES[what], str(details[1]), details[2]))
+        if self.recordings:
+            self.recordings.note(what, details)
 
     def release(self) -> None:
         self.host.collect()

@@ -7,6 +7,7 @@ from taskgraph.driver.payloads import pending
 from taskgraph.driver.recording import Recording
 from taskgraph.driver.runner import Runner
 from taskgraph.driver.waits import block_on, settled
+from taskgraph.engine.segments import Scope
 from taskgraph.errors import UsageError
 from taskgraph.graph.nodes import Join, Node
 from taskgraph.graph.origin import caller
@@ -16,21 +17,24 @@ from taskgraph.trace.trace import Trace
 class Tracing:
     """Gives a `Trace`. Leaving waits for the nodes declared inside, unless it leaves with an error."""
 
-    def __init__(self, runner: Runner, per_kernel: bool, simulated: bool = False) -> None:
-        self._runner, self._per_kernel, self._simulated = runner, per_kernel, simulated
+    _recording: Recording | None = None
+
+    def __init__(self, runner: Runner, scope: Scope, per_kernel: bool, simulated: bool = False) -> None:
+        self._runner, self._scope, self._per_kernel, self._simulated = runner, scope, per_kernel, simulated
 
     def __enter__(self) -> Trace:
         runner = self._runner
         with runner.lock:
-            if runner.unusable or runner.tracing():
-                raise UsageError(runner.unusable or "this scheduler is being traced already")
+            if runner.unusable or (self._recording and not self._recording.is_over):
+                raise UsageError(runner.unusable or "this block is running already: call trace() for each")
             trace = Trace(list(map(str, runner.adapters)), runner.memory_limit, self._per_kernel)
-            recording = self._recording = Recording(trace, runner.now, self._simulated)
+            recording = self._recording = Recording(trace, self._scope, runner.now, self._simulated)
             # If an interrupt keeps the block from being entered or left, dropping this ends the trace.
-            runner.tracing = weakref.ref(self, lambda _: runner.do(_detach, runner, recording))
+            recording.block = weakref.ref(self, lambda _: runner.do(_detach, runner, recording))
             try:
+                runner.tables.recordings.add(recording)
                 runner.do(_attach, runner, recording)
-                runner.put = partial(_put_timed, runner, recording)
+                runner.put = partial(_put_timed, runner)
             except BaseException:
                 self._finish()
                 raise
@@ -54,41 +58,54 @@ class Tracing:
             self._finish()
 
     def _end(self) -> Node:
-        runner = self._runner
-        end = pending(Join("trace", caller(), ()), runner.root)
-        runner.do(runner.engine.trace, "", True)
-        runner.do(self._recording.when_settled, partial(runner.complete, end))
+        runner, end = self._runner, pending(Join("trace", caller(), ()), self._scope)
+        assert self._recording is not None
+        runner.do(_await_nodes, runner, self._recording, end)
         return end
 
     def _finish(self) -> None:
         runner, recording = self._runner, self._recording
+        assert recording is not None
         with runner.lock:
-            recording.is_over, runner.put, runner.tracing = True, runner.mailbox.put, lambda: None
             runner.do(_detach, runner, recording)
-            if runner.tables.recording is recording:
-                runner.tables.recording = None
+            recording.is_over, recording.block = True, None
+            runner.tables.recordings.remove(recording)
         recording.finish()
 
 
 def _attach(runner: Runner, recording: Recording) -> None:
     if not recording.is_over:
-        runner.tables.recording = recording
-        runner.engine.trace("per kernel" if recording.trace.per_kernel else "together", True)
+        recording.has_begun = recording.takes_nodes = True
+        _tell_the_engine(runner)
         for device in runner.engine.devices:
-            recording.begin(device.index, device.ledger.held, [s for s in device.resident if not s.adopted])
+            own = [s for s in device.resident if not s.adopted and recording.covers(s)]
+            recording.begin(device.index, device.ledger.held, own)
+
+
+def _await_nodes(runner: Runner, recording: Recording, end: Node) -> None:
+    recording.takes_nodes = False
+    _tell_the_engine(runner)
+    recording.when_settled(partial(runner.complete, end))
 
 
 def _detach(runner: Runner, recording: Recording) -> None:
-    if runner.tables.recording in (recording, None):
-        runner.tables.recording = None
-        runner.engine.trace("", False)
-    if runner.tracing() is None:
+    runner.tables.recordings.remove(recording)
+    recording.block = None
+    _tell_the_engine(runner)
+    if not runner.tables.recordings:
         runner.put = runner.mailbox.put
 
 
-def _put_timed(runner: Runner, recording: Recording, mail: object) -> None:
+def _tell_the_engine(runner: Runner) -> None:
+    recordings = runner.tables.recordings
+    runner.engine.trace(recordings.modes(), bool(recordings))
+
+
+def _put_timed(runner: Runner, mail: object) -> None:
+    recordings = runner.tables.recordings
     if isinstance(mail, Node):
-        recording.queued[mail] = runner.now()
+        for recording in recordings.around(mail.owner):
+            recording.queued[mail] = runner.now()
     else:
-        runner.mailbox.put(partial(recording.queued.__setitem__, None, runner.now()))
+        runner.mailbox.put(partial(setattr, recordings, "mailed", runner.now()))
     runner.mailbox.put(mail)

@@ -32,7 +32,7 @@ def call_transfer_function(runner: Runner, function: Function, data: Block | Arr
     if isinstance(data, Block):
         backend = runner.backends[data.device]
         if (array := backend.memory(data)) is None:
-            runner.do(runner.engine.lost, data.device, lost := backend.lost or DeviceLostError())
+            runner.do(runner.lost, data.device, lost := backend.lost or DeviceLostError())
             failure = Failure(DeviceLostError, "failed, because the device was lost", function.node, lost)
             runner.returned(function, None, failure)
             return

@@ -26,16 +26,23 @@ class Workers:
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._unfinished: list[None] = []  # a counter whose updates are atomic
+        self._stopping, self._has_stopped = threading.RLock(), False
 
     def submit(self, job: Callable[[], object]) -> None:
         """The job must not raise. If no more threads can be started, it waits for a free one."""
-        self._unfinished.append(None)
-        self._jobs.put(job)
-        if len(self._threads) < min(len(self._unfinished), self._most):
-            with suppress(RuntimeError):
-                self.start()
+        with self._stopping:
+            if not (has_stopped := self._has_stopped):
+                self._unfinished.append(None)
+                self._jobs.put(job)
+                if len(self._threads) < min(len(self._unfinished), self._most):
+                    with suppress(RuntimeError):
+                        self.start()
+        if has_stopped:
+            threading.Thread(target=job, name=f"taskgraph {self._name}", daemon=True).start()
 
     def stop(self, wait: bool) -> None:
+        with self._stopping:
+            self._has_stopped = True
         for _ in range(len(self._threads) + 1):  # Ctrl-C can keep a thread from being listed
             self._jobs.put(None)
         for thread in self._threads if wait else ():

@@ -27,6 +27,9 @@ class Block:
     downloading: "Batch | None" = None
     """The batch that has yet to fix when it downloads from it."""
     idle_since: int = 0
+    priority: int | None = None
+    """The highest to have used its buffer, once priorities differ."""
+    for_express: bool = False
 
 
 Span = Block | tuple[Block, int, int]
@@ -68,6 +71,8 @@ class Batch:
     """Counts the batches of its line, from 1."""
     traced: bool = False
     follows: int = 0
+    yields: bool = False
+    """It lets the other line in: see backends/stages.py."""
     is_empty: bool = False
     finished: bool = False
     lost: bool = False

@@ -22,12 +22,25 @@ from taskgraph.engine.placing import Placing
 from taskgraph.engine.protocol import Outside, Tracing
 from taskgraph.engine.recall import recall
 from taskgraph.engine.segments import Scope, Segment
-from taskgraph.engine.states import CALLING
+from taskgraph.engine.states import CALLING, ISSUED, READY
 from taskgraph.engine.tuning import Tuning
 from taskgraph.engine.turns import Turns
 from taskgraph.errors import Cancelled, UsageError
 from taskgraph.graph.buffers import Storage
-from taskgraph.graph.nodes import Fetch, Free, Join, Loan, Node, Run, Send, Signal, Step, WithArray
+from taskgraph.graph.nodes import (
+    Fetch,
+    Free,
+    Join,
+    Loan,
+    Node,
+    Ping,
+    Recover,
+    Run,
+    Send,
+    Signal,
+    Step,
+    WithArray,
+)
 from taskgraph.host.forms import Region
 from taskgraph.plan.costs import Costs
 from taskgraph.units import UNLIMITED
@@ -48,14 +61,14 @@ class Engine:
         self.devices = devices = [Device(each, tunings[each.device], outside, costs) for each in ledgers]
         self.flow, self.contents = Flow(outside), Contents(devices, outside)
         self.hazards = Hazards(self.flow)
-        self.admission = Admission(self.contents, self.hazards, root)
+        self.admission = Admission(self.contents, self.hazards, root, spill)
         self._residency = Residency(self.contents, self.hazards, self.admission, spill)
         self._placing = Placing(self.contents, self.hazards, costs) if len(devices) > 1 else None
         self._operations = Operations(self._residency, self._placing, costs, outside)
-        issuer = Issuer(self.flow, self._residency, self._operations)
+        self._issuer = issuer = Issuer(self.flow, self._residency, self._operations)
         self._turns = Turns(issuer)
         self._forming = Forming(issuer, self._turns, outside)
-        self._recall = partial(recall, self.flow, self.contents)
+        self._recall = partial(recall, self.flow, self.contents, self._residency.recovery)
         self.steps: dict[Segment, None] = {}
         """Those of the host steps that are running."""
         self._steps_running = 0
@@ -68,7 +81,7 @@ class Engine:
     def declare(self, items: Iterable[Node | Storage], run: Run | None = None) -> None:
         """Nodes in program order, and storages whose last handle has gone. `run` ends a graph's nodes."""
         if run is not None:
-            run.segment = run.segment or Segment(run.owner, 0, self._forming.tracing)
+            run.segment = run.segment or Segment(run.owner, 0, self._forming.tracing(run.owner))
         if not self.closed:
             self._forming.declare(items, run.segment if run else None)
 
@@ -77,6 +90,15 @@ class Engine:
         join.after = self._cancel(join.owner, "its scope was cancelled or left with an error")
         join.leaving = UNLIMITED
         self.declare([join])
+
+    def drop(self, scope: Scope) -> None:
+        """The same for a scope that stays open, and may have buffers on loan."""
+        self._cancel(scope, "cancel() was called", keep_loans=True)
+
+    def stands_for(self, signal: Signal, work: Scope) -> None:
+        """That scope brings the event about, and so inherits from what waits for it from now on."""
+        if signal.segment is not None:
+            signal.segment.stands_for, signal.segment.priority = work, work.priority
 
     def withdraw(self, join: Join) -> None:
         """Nothing waits for it any more."""
@@ -87,7 +109,8 @@ class Engine:
         parts, parked = (device := self.devices[index]).finish(express, seconds, lost)
         for _, _, nodes in parts:
             if type(node := nodes[0]) is Fetch and node.region is None:
-                self._downloaded(node, node.segment, device)
+                node.segment.device = device.index
+                self._downloaded(node, node.segment)
             else:
                 self.flow.finish(nodes)
         for segment in parked:
@@ -158,13 +181,15 @@ class Engine:
         """It has been raised to the user."""
         self.flow.seen(failure, self._forming.last_id + 1)
 
-    def trace(self, nodes: Tracing, memory: bool) -> None:
-        self._forming.tracing, self.contents.tracing = nodes, memory
+    def trace(self, nodes: dict[Scope, Tracing], memory: bool) -> None:
+        """`nodes` has the scopes to trace, with those inside them."""
+        self._forming.traced, self.contents.tracing = nodes, memory
 
     def quiet(self, long: bool) -> None:
         """Nothing has happened for the time of the `reminder`, or if `long`, for several seconds."""
         self._residency.may_wait = False
         for device in self.devices if long else ():
+            device.ledger.set_aside_at_most(0)
             device.ledger.trim(device.ledger.idle_bytes)
             device.ledger.ceiling = device.ledger.limit
 
@@ -179,6 +204,9 @@ class Engine:
         while not self.closed:
             if flow.doomed:
                 flow.spread()
+            elif flow.promoted:
+                if (segment := flow.promoted.popleft()).state is READY:
+                    turns.promote(segment)
             elif flow.unblocked:
                 self._start(flow.unblocked.popleft())
             elif not (turns.delays or self._closing) or not (turns.take_one() or self._break_stall()):
@@ -192,6 +220,9 @@ class Engine:
         if not segment.nodes:  # it only joins others
             self.flow.issued(segment)
             return
+        if segment.state is ISSUED:
+            self._downloaded(segment.nodes[0], segment)
+            return
         segment.move("unblock")
         if type(node := segment.nodes[0]) is Step and not segment.failures:
             segment.move("call")
@@ -202,6 +233,8 @@ class Engine:
             if isinstance(node, Join):
                 node.failures = list(segment.scope.failures.items())
             self.flow.finish(segment.nodes)
+        elif type(node) is Ping:
+            self._issuer.ping(node)
         else:
             if type(node) is Loan and not node.begins:  # not at its turn: the node ahead may wait for this
                 self.contents.lent.discard(node.accesses[0].storage)
@@ -213,8 +246,13 @@ class Engine:
             segment.scope.steps_running += change
             self._steps_running += change
 
-    def _downloaded(self, node: Fetch, segment: Segment, device: Device) -> None:
-        data, segment.region, segment.device = segment.staging or segment.region, None, device.index
+    def _downloaded(self, node: Node, segment: Segment) -> None:
+        """Call its function, in its turn if it is part of a stream."""
+        previous, segment.calls_after = segment.calls_after, None
+        if previous is not None and previous.segment is not None:
+            self.flow.watch(previous, segment)
+            return
+        data, segment.region = segment.staging or segment.region, None
         if segment.failures:
             self._end_function(segment)
         else:
@@ -229,7 +267,7 @@ class Engine:
         segment.move("wake")
         self._turns.offer(segment)
 
-    def _cancel(self, scope: Scope, why: str) -> list[Node]:
+    def _cancel(self, scope: Scope, why: str, keep_loans: bool = False) -> list[Node]:
         """Drop what is not submitted, and downloads even then. Returns the transfer functions under way."""
         segments, running = list(scope.segments), []
 
@@ -244,8 +282,13 @@ class Engine:
                 self._count_step(segment, -1)
             elif segment.state is CALLING:
                 running += segment.nodes
-            for node in segment.nodes if segment.state is CALLING else segment.unissued:
-                if type(node) is not Free:
+            has_yet_to_call = (
+                segment.state is ISSUED and segment.nodes[0].has_function and type(segment.nodes[0]) is Fetch
+            )
+            for node in segment.nodes if segment.state is CALLING or has_yet_to_call else segment.unissued:
+                if keep_loans and type(node) is Loan and not node.begins:
+                    continue
+                if type(node) not in (Free, Recover):
                     self.flow.fail(node, Failure(Cancelled, f"was dropped: {why}", node))
                 elif segment.alone:
                     self.flow.open_gates(segment)

@@ -25,6 +25,7 @@ class Device:
         self.ordinary, self.express = (Line(self.staging, tuning, outside, each) for each in (False, True))
         self.line = self.ordinary
         """The one that is being added to. The other has posted all that it has."""
+        self._window_seconds = tuning.window_seconds
         self.awaited = False
         """Something waits for a batch that may not be posted yet."""
         self.resident: dict[Storage, Block] = {}
@@ -37,7 +38,9 @@ class Device:
         self._was_full = None in self.staging.reserve.values()
         self.lost = self.ledger.refusal
         self._loss: Failure | None = None
-        self.cache_misses = self.kernels_executed = self.submissions = self.spilled_bytes = 0
+        self.cache_misses = self.kernels_executed = self.submissions = self.spilled_bytes = (
+            self.restored_bytes
+        ) = 0
         self.memory_allocations = self.buffer_reuse_count = self.total_data_transferred = 0
         self.total_execution_time = 0.0
 
@@ -51,7 +54,16 @@ class Device:
 
     def is_full(self) -> bool:
         """Whether it has enough work for now. What is not yet issued can still be put in a better order."""
-        return self.ordinary.seconds >= self.tuning.window_seconds or self.is_overloaded
+        return self.ordinary.seconds >= self._window_seconds or self.is_overloaded
+
+    def expect_urgent_work(self) -> None:
+        """What cannot take the express line must wait for all that is issued, so that is halved."""
+        self.ledger.headroom, self._window_seconds = self.tuning.headroom, self.tuning.window_seconds / 2
+
+    def use_line(self, express: bool) -> None:
+        self.line.close(flush=True)
+        self.line = self.express if express else self.ordinary
+        self.staging.for_express = express and self.ledger.headroom > 0
 
     def awaits_staging(self, use: Use, nbytes: int) -> bool:
         return self.staging.is_worth_waiting(use, nbytes) and self.is_busy
@@ -59,7 +71,7 @@ class Device:
     def post(self, urgent: bool) -> None:
         """While the device has plenty to do, the open batch stays open, and may yet become a wave."""
         line = self.line
-        if urgent or self.awaited or len(line.posted) < 4 or line.seconds < self.tuning.window_seconds / 2:
+        if urgent or self.awaited or len(line.posted) < 4 or line.seconds < self._window_seconds / 2:
             line.close(flush=True)
             self.awaited = False
         if self.disowned:
@@ -76,9 +88,12 @@ class Device:
         if (seconds > _SHORT_BATCH or batch.kernel_seconds > _SHORT_BATCH) and batch.workgroups and not lost:
             copying = batch.copy_seconds - bool(batch.long_kernels) * batch.movable_seconds / 2
             self._costs.learn(self.index, batch.workgroups, max(seconds - copying, seconds / 8))
-        waiting = batch.finish()
-        if (excess := self.ledger.idle_bytes - self.tuning.pool) > 0:
-            self.ledger.trim(excess)
+        waiting, ledger = batch.finish(), self.ledger
+        excess = ledger.idle_bytes - self.tuning.pool
+        if ledger.headroom:
+            excess = max(excess, ledger.held + ledger.free_headroom() - ledger.ceiling)
+        if excess > 0:
+            ledger.trim(excess)
         return waiting
 
     def failure(self, node: Node) -> Failure:

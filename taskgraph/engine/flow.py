@@ -8,9 +8,11 @@ from collections import OrderedDict, deque
 from heapq import heappop, heappush
 
 from taskgraph.engine.failures import Failure
+from taskgraph.engine.priorities import pass_on
 from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Scope, Segment
-from taskgraph.engine.states import CALLING
+from taskgraph.engine.states import CALLING, READY
+from taskgraph.errors import Cancelled
 from taskgraph.graph.buffers import NEVER
 from taskgraph.graph.nodes import Fetch, Free, Join, Node, Step
 from taskgraph.host.forms import Region
@@ -25,6 +27,9 @@ class Flow:
         """Failed writers of host arrays. The user can refill an array unseen, so only until they know."""
         self.unblocked: deque[Segment] = deque()
         self.doomed: deque[tuple[Node, Failure]] = deque()
+        self.promoted: deque[Segment] = deque()
+        """Ready ones that have inherited a priority."""
+        self.failed_nodes = self.cancelled_nodes = 0
 
     def add(self, segment: Segment) -> None:
         """Waits for its scope wait for it."""
@@ -38,6 +43,7 @@ class Flow:
         if (run := segment.run) is not None:
             run.blockers += 1
             run.nodes_left += count
+            self._await(segment, run)
         elif segment.first_failed is not None:
             self._fail_run(segment)
 
@@ -61,15 +67,20 @@ class Flow:
             earlier.followers = earlier.followers or []
             earlier.followers.append(segment)
             segment.blockers += 1
+            self._await(earlier, segment)
 
     def watch(self, earlier: Node, segment: Segment) -> None:
         if (other := earlier.segment) is not None:
             other.watchers = other.watchers or {}
             other.watchers.setdefault(earlier, []).append(segment)
             segment.blockers += 1
+            self._await(other, segment)
 
-    def depend(self, earlier: Node, node: Node, until_done: bool = True) -> None:
-        """An edge that carries failure."""
+    def depend(self, earlier: Node, node: Node, until_done: bool = True, array: Region | None = None) -> None:
+        """An edge that carries failure. `array` is the reason for it, if the user has not asked for it."""
+        if array is not None and (type(earlier) is Step or earlier.owner is not node.owner):
+            node.segment.shares = node.segment.shares or {}
+            node.segment.shares[earlier] = array
         if earlier.outcome:
             self._pass_failure(earlier, node)
             return
@@ -80,6 +91,7 @@ class Flow:
             gates = segment.gates = segment.gates or {}
             segment.blockers += earlier not in gates
             gates[earlier] = until_done or gates.get(earlier, False)
+            self._await(other, segment)
 
     def open_gates(self, segment: Segment) -> None:
         """Stop waiting for `after`, which may be a user event that is never set."""
@@ -89,6 +101,7 @@ class Flow:
     def unblock(self, segment: Segment) -> None:
         segment.blockers -= 1
         if not segment.blockers:
+            segment.awaits = None
             self.unblocked.append(segment)
 
     def issued(self, segment: Segment) -> None:
@@ -119,6 +132,8 @@ class Flow:
         segment: Segment = node.segment
         failure, scope, run = segment.failures[node], segment.scope, segment.run
         scope.needs_join = True
+        self.cancelled_nodes += failure.kind is Cancelled
+        self.failed_nodes += failure.kind is not Cancelled
         if failure.is_news:
             scope.failures.setdefault(failure, node)
         node.outcome = failure
@@ -152,6 +167,8 @@ class Flow:
         if not segment.unfinished:
             segment.move("finish")
             segment.parts = ()
+            if segment.before:
+                segment.before = None
             if segment.run is not None:
                 self.unblock(segment.run)
 
@@ -168,6 +185,12 @@ class Flow:
             failure.owner.failures.pop(failure, None)
             self._release(self._spoilers.pop(failure, []))
             failure = failure.parent
+
+    def _await(self, earlier: Segment, segment: Segment) -> None:
+        segment.awaits = segment.awaits or []
+        segment.awaits.append(earlier)
+        if earlier.priority < segment.priority:
+            self.promoted += [each for each in pass_on(segment.priority, earlier) if each.state is READY]
 
     def _finish_failed(self, node: Node) -> None:
         """One that has left host arrays unwritten stays among their writers, and so keeps their addresses."""
@@ -222,8 +245,12 @@ class Flow:
             self.unblock(heappop(scope.rooms)[2])
 
     def _pass_failure(self, earlier: Node, node: Node) -> None:
-        if earlier.outcome is not True and not isinstance(node, Free | Join):
-            self.doomed.append((node, earlier.outcome.inherited_by(node)))
+        if (failure := earlier.outcome) is True or isinstance(node, Free | Join):
+            return
+        array = None if earlier in node.after else (node.segment.shares or {}).get(earlier)
+        if array is not None and earlier.owner is not node.owner:
+            failure = failure.as_fault(earlier)
+        self.doomed.append((node, failure.inherited_by(node, array)))
 
     def _open_gate(self, segment: Segment, earlier: Node) -> None:
         if segment.gates and segment.gates.pop(earlier, None) is not None:

@@ -13,18 +13,19 @@ from typing import Any
 from taskgraph.engine.issuing import Issuer
 from taskgraph.engine.memory.admission import Delay
 from taskgraph.engine.protocol import Outside, Tracing
-from taskgraph.engine.segments import Segment
+from taskgraph.engine.segments import Scope, Segment
 from taskgraph.engine.turns import Turns
 from taskgraph.graph.buffers import NEVER, Storage
 from taskgraph.graph.grids import MOST_ALONG_AN_AXIS
-from taskgraph.graph.nodes import Compute, Copy, Fetch, Fill, Free, Join, Node, Run, Send, Signal, Step
+from taskgraph.graph.nodes import Compute, Copy, Fetch, Fill, Free, Join, Node, Ping, Run, Send, Signal, Step
 from taskgraph.host.forms import Region
 from taskgraph.host.pending import Conflicts
 from taskgraph.units import MiB
 
 # Others that use a segment's buffers wait for all of it, so it must not be long.
 _MOST_NODES, _MOST_BYTES = 256, 256 * MiB
-_ON_THE_HOST = (Step, Signal, Join, Run)
+_ON_THE_HOST = (Step, Signal, Join, Run, Ping)
+"""Those that need no memory and no turn."""
 Found = Conflicts[Node] | None
 """What a node has to follow for its host arrays."""
 _KEPT_BY_THE_QUEUE: dict[type, set[type]] = {Fetch: {Free}}
@@ -38,7 +39,11 @@ class Forming:
         self._flow, self._hazards, self._contents = issuer.flow, issuer.hazards, issuer.contents
         self._device, self._several = issuer.devices[0], len(issuer.devices) > 1
         self.last_id = 0
-        self.tracing: Tracing = ""
+        self.traced: dict[Scope, Tracing] = {}
+
+    def tracing(self, scope: Scope) -> Tracing:
+        modes = [self.traced[each] for each in scope.with_ancestors() if each in self.traced]
+        return "per kernel" if "per kernel" in modes else "together" if modes else ""
 
     def declare(self, items: Iterable[Any], run: Segment | None = None) -> None:
         """A storage among the nodes is one whose last handle has gone."""
@@ -53,7 +58,7 @@ class Forming:
             node.id = id = id + 1
             if id >= stop or node.owner is not scope:
                 segment, scope, nbytes = self._next(segment, node, run), node.owner, 0
-                stop = id + (1 if self.tracing == "per kernel" else _MOST_NODES)
+                stop = id + (1 if segment.tracing == "per kernel" else _MOST_NODES)
             conflicts = None
             if kind is Compute:
                 launch = node.launch
@@ -86,7 +91,7 @@ class Forming:
         """A result has turned out to be an array. The steps that get it may change it, so they take turns."""
         for later in list((node.segment.dependents or {}).get(node, ())):
             if type(later) is Step and node in later.passed and not later.outcome:
-                self._order_on_host(later, self._flow.host.add(later, region, True, True))
+                self._order_step(later, region)
 
     def _next(self, previous: Segment | None, node: Node, run: Segment | None) -> Segment:
         if previous is not None:
@@ -94,7 +99,7 @@ class Forming:
         if run is not None and type(node) is Run:
             run.first = run.next = node.id
             return run
-        return Segment(node.owner, node.id, self.tracing, run)
+        return Segment(node.owner, node.id, self.tracing(node.owner) if self.traced else "", run)
 
     def _release(self, storage: Storage, last_id: int, segment: Segment | None) -> None:
         if not _mark_released(storage, last_id):
@@ -161,19 +166,23 @@ class Forming:
                 weak = earlier.segment is not None and self._queue_suffices(earlier, node)
                 flow.depend(earlier, node, until_done=not weak)
                 segment.in_order |= weak
-        self._order_on_host(node, conflicts)
+        if conflicts and isinstance(node, Send | Fetch):
+            self._order_on_host(node, node.region, conflicts)
         if type(node) is Step:
             for region in filter(None, [*node.arguments, *(earlier.region for earlier in node.passed)]):
-                self._order_on_host(node, flow.host.add(node, region, True, True))
+                self._order_step(node, region)
         elif type(node) is Free:
             for earlier in late_uses.get(node.accesses[0].storage, ()):
                 flow.watch(earlier, segment)
         elif node.has_function:
             previous, scope.last_function = scope.last_function, node
-            if type(previous) is Send and previous.segment is not None:
-                flow.follow(previous.segment, segment)  # its function has returned by the time it is issued
-            elif previous is not None:
-                flow.watch(previous, segment)
+            self._call_after(previous, segment)
+            if (stream := scope.last_of_stream) is not None:
+                previous, stream[type(node)] = stream.get(type(node)), node
+                if type(node) is Send:
+                    self._call_after(previous, segment)
+                else:  # its download need not wait, only its function
+                    segment.calls_after = previous
         if type(node) is not Free and (self._several or (type(node) is Fetch and node.has_function)):
             for access in node.accesses:
                 uses = late_uses.setdefault(access.storage, deque())
@@ -181,7 +190,16 @@ class Forming:
                     uses.popleft()
                 uses.append(node)
 
-    def _order_on_host(self, node: Node, conflicts: Found) -> None:
+    def _call_after(self, previous: Node | None, segment: Segment) -> None:
+        if type(previous) is Send and previous.segment is not None:
+            self._flow.follow(previous.segment, segment)  # its function has returned by the time it is issued
+        elif previous is not None:
+            self._flow.watch(previous, segment)
+
+    def _order_step(self, node: Step, region: Region) -> None:
+        self._order_on_host(node, region, self._flow.host.add(node, region, True, region.is_writable))
+
+    def _order_on_host(self, node: Node, region: Region | None, conflicts: Found) -> None:
         if not conflicts:
             return
         flow, segment, (earlier_nodes, writers) = self._flow, node.segment, conflicts
@@ -195,7 +213,7 @@ class Forming:
         for earlier in [each for each in writers if each.id < segment.first]:
             segment.awaits_writer = True
             if not earlier.outcome or earlier.outcome.is_news:
-                flow.depend(earlier, node)
+                flow.depend(earlier, node, array=region)
         if segment.tracing:
             self._outside.note("follows", node, earlier_nodes)
 
@@ -203,6 +221,8 @@ class Forming:
         """Issue it now if it can be. Only one that has to wait needs edges for its buffers."""
         flow, first = self._flow, segment.nodes[0]
         segment.unfinished = len(segment.nodes)
+        if segment.priority:
+            self._issuer.note_priority(segment.priority)
         if type(first) is Join:
             flow.add_join(segment, first.leaving)
         elif type(first) is not Signal:

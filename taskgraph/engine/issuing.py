@@ -3,8 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
+from taskgraph.engine.batches import NEW_PASS
 from taskgraph.engine.devices import Device
 from taskgraph.engine.drafts import Draft
+from taskgraph.engine.express import Express
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.flow import Flow
 from taskgraph.engine.memory.admission import Delay
@@ -13,9 +15,7 @@ from taskgraph.engine.memory.residency import Obstacle, Residency
 from taskgraph.engine.operations import Operations
 from taskgraph.engine.segments import Segment
 from taskgraph.graph.buffers import Storage
-from taskgraph.graph.nodes import Compute, Free, Node, Send
-
-_MOST_EXPRESS_NODES = 64
+from taskgraph.graph.nodes import Compute, Free, Node, Ping, Recover, Send
 
 
 class Issuer:
@@ -24,7 +24,8 @@ class Issuer:
         self.hazards, self.admission = residency.hazards, residency.admission
         self.contents, self._placing = residency.contents, operations.placing
         self.devices = residency.contents.devices
-        self._parts = itertools.count()
+        self._priorities, self._parts = self.admission.priorities, itertools.count()
+        self.express = Express(self.contents, self._priorities, operations.costs)
 
     def is_full(self) -> bool:
         if self._placing is None:
@@ -32,21 +33,16 @@ class Issuer:
         working = [device for device in self.devices if device.lost is None] or self.devices
         return all(device.is_full() for device in working) or any(device.is_overloaded for device in working)
 
-    def may_go_express(self, segment: Segment) -> bool:
-        """Short work need not wait behind a long ordinary line, if it has nothing to do with that."""
-        device, ordinary = self.devices[0], segment.scope.ordinary
-        seconds = device.tuning.batch_seconds
-        if device.ordinary.seconds < 2 * seconds or device.express.seconds > seconds or self._placing:
-            return False
-        nodes = segment.unissued
-        if segment.in_order or len(nodes) > _MOST_EXPRESS_NODES or (ordinary and not ordinary.finished):
-            return False
-        for access in (access for node in nodes for access in node.accesses):
-            block = device.resident.get(access.storage)
-            follows = (block.used if access.writes else block.written) if block else 0
-            if follows > device.ledger.finished or access.storage in self.contents.backups:
-                return False
-        return sum(self._operations.costs.of(node, 0) for node in nodes) <= seconds / 4
+    def issued_seconds(self) -> float:
+        """Expected of all that is issued and not finished."""
+        return sum(
+            each.ordinary.seconds + each.express.seconds + each.line.batch.seconds for each in self.devices
+        )
+
+    def note_priority(self, priority: int) -> None:
+        self._priorities.note(priority)
+        for device in self.devices:
+            device.expect_urgent_work()
 
     def wait(self, segment: Segment) -> None:
         """It cannot be issued yet, so later segments have to know what it will use."""
@@ -56,9 +52,13 @@ class Issuer:
     def issue(self, segment: Segment, express: bool = False) -> Delay | None:
         """It stops at the end of a batch if the device has enough work, or other scopes wait their turn."""
         device, by_kind, releases = self.devices[0], self._operations.by_kind, segment.releases
-        if device.line.express != express:
-            device.line.close(flush=True)
-            device.line = device.express if express else device.ordinary
+        for each in self.devices if device.line.express != express else ():
+            each.use_line(express)
+        for each in self.devices if self._priorities.differ else ():
+            is_highest = segment.priority >= self._priorities.highest
+            each.line.most_seconds = (
+                each.tuning.batch_seconds if is_highest else each.tuning.short_batch_seconds
+            )
         troubled = segment.failures or self.contents.faults or device.lost
         careful = bool(troubled or self._placing or segment.alone or segment.tracing)
         self._residency.plenty = -1 if careful else self.admission.plenty(segment, device.ledger)
@@ -82,7 +82,8 @@ class Issuer:
             if device.line.batch is not batch:
                 self._add_part(batch, segment, start, node.id)
                 start, batch = node.id, device.line.batch
-                if node.id + 1 < stop and (self.is_full() or len(self.admission.queues[Delay.TURN]) > 1):
+                is_full = self.express.is_full() if express else self.is_full()
+                if node.id + 1 < stop and (is_full or len(self.admission.queues[Delay.TURN]) > 1):
                     delay, stop = Delay.TURN, node.id + 1
                     break
         self._add_part(batch, segment, start, stop)
@@ -92,6 +93,17 @@ class Issuer:
             if segment.tracing == "per kernel" and type(node) is Compute:
                 device.line.close()
         return delay
+
+    def ping(self, node: Ping) -> None:
+        """An express batch that needs no memory, and so follows nothing."""
+        segment, line = node.segment, (device := self.devices[node.device]).express
+        if device.lost is not None:
+            self.flow.fail(node, device.failure(node))
+        line.batch.work.append((NEW_PASS, node.id))
+        self._add_part(line.batch, segment, node.id, node.id + 1)
+        segment.next = node.id + 1
+        self._issued(segment)
+        line.close(flush=True)
 
     def abandon(self, storages: Sequence[Storage], passed: Segment | None = None) -> None:
         """Drop them now, or after the last segment that waits to use them."""
@@ -112,7 +124,9 @@ class Issuer:
             device.line.spans.clear()  # so that a kernel starts a batch
         if segment.tracing and device.index:
             contents.outside.note("placed", node, device.index)
-        obstacle: Obstacle = None if type(node) is Free else self._failure(node, device)
+        if (earlier := segment.calls_after and segment.calls_after.segment) is not None:
+            segment.may_borrow = earlier.issued and earlier.may_borrow
+        obstacle: Obstacle = None if type(node) in (Free, Recover) else self._failure(node, device)
         obstacle = obstacle or self._operations.by_kind[type(node)](node, device)
         for each in self.devices:
             each.line.traced = False
@@ -120,6 +134,7 @@ class Issuer:
             return obstacle
         if obstacle is None and contents.faults:
             mark(contents.faults, node.accesses, None)
+            self._residency.recovery.replaced_in_place(node)
         if obstacle is not None or type(node) is Send:
             if segment.staging is not None:
                 device.ledger.borrowed -= segment.staging.size
@@ -133,12 +148,17 @@ class Issuer:
         if node in segment.failures:
             return segment.failures[node]
         causes = [earlier.outcome for earlier in node.after if isinstance(earlier.outcome, Failure)]
-        if cause := causes[0] if causes else fault_in(self.contents.faults, node.accesses):
-            return cause.inherited_by(node)
+        if (
+            failure := causes[0].inherited_by(node)
+            if causes
+            else fault_in(self.contents.faults, node.accesses, node)
+        ):
+            return failure
         return None if device.lost is None else device.failure(node)
 
     def _pass_over(self, node: Node, failure: Failure) -> None:
         self.flow.fail(node, failure)
+        self._residency.recovery.passed_over(node)
         if all(access.storage.last_node >= node.id for access in node.accesses):
             mark(self.contents.faults, node.accesses, failure.as_fault(node))
 
@@ -148,7 +168,14 @@ class Issuer:
             batch.parts.append(part)
             segment.parts += (part,)
             if not batch.express:
-                segment.scope.ordinary = batch
+                segment.scope.ordinary[batch.device] = batch
+                self.devices[batch.device].ordinary.priorities[segment.priority] = batch.number
+            if self._priorities.differ:
+                self._mark_blocks(part[2], self.devices[batch.device], segment.priority)
+
+    def _mark_blocks(self, nodes: list[Node], device: Device, priority: int) -> None:
+        for block in filter(None, [device.resident.get(each.storage) for n in nodes for each in n.accesses]):
+            block.priority = priority if block.priority is None else max(block.priority, priority)
 
     def _issued(self, segment: Segment) -> None:
         segment.move("issue")

@@ -12,6 +12,8 @@ from taskgraph.engine.tuning import Tuning
 from taskgraph.units import RESERVE
 
 _LONG_IDLE = 128  # batches
+_MOST_SET_ASIDE = 128  # blocks, which are searched one by one
+_MOST_EXPRESS_STAGING = 4  # blocks of one size
 
 
 class Ledger:
@@ -32,9 +34,15 @@ class Ledger:
         self.posted = 0
         """Counts the batches of both lines."""
         self.blocks: dict[Block, None] = {}
+        self.made = 0
         self.pool: dict[str, defaultdict[int, deque[Block]]] = {use: defaultdict(deque) for use in self.bytes}
         """By exact size, since rounding up would make a program that fits spill. Longest idle first."""
         self._patience = 0
+        self.headroom = 0
+        """For urgent work, which must not wait for a block that the ordinary line uses."""
+        self.set_aside: dict[Block, None] = {}
+        """The idle blocks that are part of the headroom, and not of the pool. Longest idle first."""
+        self._set_aside_bytes = 0
 
     @property
     def capacity(self) -> int:
@@ -54,6 +62,36 @@ class Ledger:
         An `optional` one displaces only blocks that have long been idle. A new block can take many
         milliseconds, so users of the pool that took each other's blocks would spend their time on that.
         """
+        return self._allocate(use, size, optional, leaving + (self.headroom and self.free_headroom(size)))
+
+    def take_for_express(self, use: Use, size: int) -> Block | None:
+        """A block that no ordinary batch holds up. Staging that no batch uses is best."""
+        alike = [b for b in self.set_aside if b.size == size and b.use == use and b.used <= self.finished]
+        block = next((each for each in alike if use == "buffer" or self.is_unused(each)), None)
+        if block is None and (pooled := self.pool[use].get(size)) and self.is_unused(pooled[0]):
+            block = self.reuse(use, size)
+        elif block is None and len(alike) < _MOST_EXPRESS_STAGING:
+            self.set_aside_at_most(self.ceiling - self.held + self._set_aside_bytes - size)
+            block = self._allocate(use, size, False, 0)
+        if (block := block or next((each for each in alike if each in self.set_aside), None)) is not None:
+            self._set_aside_bytes -= 0 if self.set_aside.pop(block, True) else size
+            block.for_express = True
+        return block
+
+    def free_headroom(self, wanted: int = 0) -> int:
+        """The bytes to leave unallocated beside `wanted` more. It is at most half of what buffers leave."""
+        headroom = min(self.headroom, max(self.capacity - self.live - wanted, 0) // 2)
+        self.set_aside_at_most(headroom)
+        return headroom - self._set_aside_bytes
+
+    def set_aside_at_most(self, nbytes: int) -> None:
+        """The others go to the pool."""
+        while self.set_aside and (self._set_aside_bytes > nbytes or len(self.set_aside) > _MOST_SET_ASIDE):
+            del self.set_aside[block := next(iter(self.set_aside))]
+            self._set_aside_bytes, block.for_express = self._set_aside_bytes - block.size, False
+            self.release(block)
+
+    def _allocate(self, use: Use, size: int, optional: bool, leaving: int) -> Block | None:
         excess = self.held + size + leaving - self.ceiling
         if excess > self.idle_bytes or (excess > 0 and not self.trim(excess, _LONG_IDLE if optional else 0)):
             return None
@@ -64,6 +102,7 @@ class Ledger:
             self._patience = 2 * self.ceiling
             return None
         self.blocks[block] = None
+        self.made += 1
         self.bytes[use] += size
         self.held += size
         self.peak = max(self.peak, self.held)
@@ -71,6 +110,13 @@ class Ledger:
         return block
 
     def release(self, block: Block) -> None:
+        if self.headroom:
+            block.priority, block.for_express = None, block.for_express and block.size <= self.headroom
+            if block.for_express:
+                self.set_aside[block] = None
+                self._set_aside_bytes += block.size
+                self.set_aside_at_most(self.headroom)
+                return
         block.idle_since = self.posted
         self.idle_bytes += block.size
         self.pool[block.use][block.size].append(block)
@@ -113,4 +159,5 @@ class Ledger:
             self.destroy(block)
         self.pool = {use: defaultdict(deque) for use in self.bytes}
         self.held -= self._overhead
-        self.idle_bytes = self.live = self._overhead = 0
+        self.set_aside.clear()
+        self.idle_bytes = self._set_aside_bytes = self.live = self._overhead = 0

@@ -21,6 +21,7 @@ from taskgraph.host.forms import Region
 from taskgraph.units import ANY_ALIGNMENT
 
 _MOST_OPERATIONS = 1024
+_SHORTEST_BATCH = 5e-5  # seconds
 
 
 class Line:
@@ -40,6 +41,9 @@ class Line:
         """The buffers that kernels of the open batch have bound, so that a loop looks them up once."""
         self.most_kernels, self.most_seconds = tuning.batch_kernels, tuning.batch_seconds
         """For the open batch."""
+        self.priorities: dict[int, int] = {}
+        """Those of the unfinished work, each with the number of its latest batch."""
+        self._since_yielding = 0.0
         self.traced = False
         self._last_used = {"upload": 0, "download": 0}
 
@@ -90,7 +94,7 @@ class Line:
 
     def close_if_full(self) -> None:
         """Of copies and fills."""
-        if len(self.batch.work) >= _MOST_OPERATIONS or self.batch.copy_seconds >= self._tuning.batch_seconds:
+        if len(self.batch.work) >= _MOST_OPERATIONS or self.batch.copy_seconds >= self.most_seconds:
             self.close()
 
     def write(self, block: Block, operation: Operation) -> None:
@@ -178,6 +182,7 @@ class Line:
         self.seconds = self.seconds - batch.seconds if self.posted or self.previous else 0.0
         if not self.express:
             self._ledger.finished = batch.number
+            self.priorities = {each: last for each, last in self.priorities.items() if last > batch.number}
         return batch
 
     def _next_slot(self, use: Use, full: Slot | None, nbytes: int) -> Slot:
@@ -208,8 +213,19 @@ class Line:
             previous.early_up = Slot(early)
         return previous.early_up
 
+    def _yields(self, batch: Draft) -> bool:
+        """Once priorities differ, the ordinary line leaves room in the queue, and gets a turn less often."""
+        if not self._ledger.headroom:
+            return self.express
+        if not self.express:  # with two short batches in the queue, the device would idle
+            return batch.kernel_seconds >= self._tuning.short_batch_seconds
+        self._since_yielding += max(batch.seconds, _SHORTEST_BATCH)
+        if yields := self._since_yielding >= self._tuning.batch_seconds:
+            self._since_yielding = 0.0
+        return yields
+
     def _post(self, batch: Draft) -> None:
-        self.previous = None
+        self.previous, batch.yields = None, self._yields(batch)
         work, long, copies = batch.work, batch.long_kernels, batch.movable
         if copies and self._waves and self._hides(batch, max(move[-1] for move in copies)):
             work = weave(work, long, copies)

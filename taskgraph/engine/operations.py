@@ -9,16 +9,17 @@ from taskgraph.engine.batches import KERNEL, MOVE, PAINT, Block
 from taskgraph.engine.devices import Device
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.memory.admission import Delay
-from taskgraph.engine.memory.contents import Backup
+from taskgraph.engine.memory.contents import Backup, fault_in
 from taskgraph.engine.memory.residency import Obstacle, Residency, host_is_full, park
 from taskgraph.engine.packing import Packing
 from taskgraph.engine.placing import Placing
 from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Segment
 from taskgraph.engine.staging import LONG_TRANSFER
+from taskgraph.errors import NodeError
 from taskgraph.graph.buffers import Access
 from taskgraph.graph.grids import MOST_ALONG_AN_AXIS, fold
-from taskgraph.graph.nodes import Compute, Copy, Fetch, Fill, Free, Loan, Node, Send
+from taskgraph.graph.nodes import Compute, Copy, Fetch, Fill, Free, Loan, Node, Recover, Send
 from taskgraph.host.forms import Region
 from taskgraph.plan.costs import Costs
 from taskgraph.wgsl.mends import REPORT_BYTES
@@ -37,6 +38,7 @@ class Operations:
             Fill: self._fill,
             Free: self._free,
             Loan: self._loan,
+            Recover: self._recover,
         }
 
     def call(self, node: Node, data: Block | Region | None) -> Delay:
@@ -179,7 +181,8 @@ class Operations:
             return Delay.SHORT
         block = device.resident[access.storage]
         if region is None:
-            if access.layout is None and (staging := device.staging.borrow("download", nbytes + start % 4)):
+            may_borrow = node.segment.may_borrow and access.layout is None
+            if may_borrow and (staging := device.staging.borrow("download", nbytes + start % 4)):
                 node.segment.staging = staging
                 line.add_staging(line.batch, staging)
                 line.read_out(node.id, block, start, nbytes, staging, start % 4)
@@ -257,6 +260,21 @@ class Operations:
             device.line.use(block := device.resident[storage], True)
             self._outside.lend(node, block)
         return obstacle
+
+    def _recover(self, node: Recover, device: Device) -> Obstacle:
+        """It waits for earlier uses to end, since until then they could be recalled."""
+        contents, storage = self._contents, node.accesses[0].storage
+        batches: list[Any] = [each.resident[storage].batch for each in contents.holders(storage)]
+        batches += [contents.backups[storage].batch] if storage in contents.backups else []
+        if batch := next((each for each in batches if each and not each.finished), None):
+            return park(node.segment, batch, contents.devices[batch.device])
+        if storage in contents.gone and fault_in(contents.faults, node.accesses, node):
+            reason = (
+                f"failed: the content of {storage} was given up to make room, since a node that did not run "
+                "was to overwrite all of it. Overwrite it with copy_in, copy or fill"
+            )
+            return Failure(NodeError, reason, node)
+        return None
 
     def _pad(self, node: Node, device: Device) -> None:
         """Overwriting a buffer's end also zeroes the rest of its last word, which kernels can see."""

@@ -8,7 +8,7 @@ from taskgraph.engine.hazards import Hazards
 from taskgraph.engine.memory.contents import Contents
 from taskgraph.engine.segments import Segment
 from taskgraph.graph.buffers import Storage
-from taskgraph.graph.nodes import Compute, Free, Node
+from taskgraph.graph.nodes import Compute, Free, Node, Recover
 from taskgraph.plan.costs import Costs
 from taskgraph.plan.placement import LOOK_AHEAD, Placer
 
@@ -47,7 +47,7 @@ class Placing:
 
     def _choose(self, node: Node) -> int:
         devices, unable = self._devices, self.unable.get
-        if type(node) is Free:
+        if type(node) in (Free, Recover):
             return next(iter(self._whereabouts(node.accesses[0].storage)[0]), 0)
         if type(node) is Compute:
             for device in devices:
@@ -56,7 +56,7 @@ class Placing:
         written = [access.storage for access in node.accesses if access.writes]
         upcoming = (islice(self._hazards.upcoming(storage), LOOK_AHEAD + 1) for storage in written)
         uses = dict.fromkeys(chain.from_iterable(upcoming))
-        later_nodes = [each for each in uses if each is not node and type(each) is not Free]
+        later_nodes = [each for each in uses if each is not node and type(each) not in (Free, Recover)]
         allowed = [device.index for device in devices if device.lost is None] or [0]
         for each in (node, *later_nodes):
             if type(each) is Compute:

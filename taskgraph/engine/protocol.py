@@ -61,4 +61,4 @@ class Outside(Protocol):
         """They have their outcomes. A failed one is told twice: its arrays are `released` only later."""
 
     def note(self, what: Note, *details: Any) -> None:
-        """Something that only a trace wants to know."""
+        """Something that only a trace or the log wants to know."""

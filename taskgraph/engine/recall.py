@@ -5,15 +5,15 @@ can be found and skipped too. Blocks stay where they were put, since skipping wo
 """
 
 from collections.abc import Callable, Sequence
-from itertools import starmap
 
 from taskgraph.engine.batches import Part
 from taskgraph.engine.devices import Device
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.flow import Flow
 from taskgraph.engine.memory.contents import Contents, Faults, fault_in, mark
+from taskgraph.engine.memory.recovery import Recovery
 from taskgraph.engine.segments import Segment
-from taskgraph.graph.nodes import Compute, Fetch, Free, Node, Send
+from taskgraph.graph.nodes import Compute, Fetch, Free, Node, Recover, Send
 from taskgraph.graph.ranges import Ranges
 
 Verdict = Callable[[Node, int, bool], Failure | None]
@@ -22,21 +22,24 @@ Among = list[Segment] | None
 """The only segments that a verdict can fail, if that is known."""
 
 
-def recall(flow: Flow, contents: Contents, verdict: Verdict, among: Among = None) -> None:
+def recall(flow: Flow, contents: Contents, recovery: Recovery, verdict: Verdict, among: Among = None) -> None:
     submitted = [contents.outside.pause(device.index) for device in contents.devices]
     for device in contents.devices:
         device.line.close(flush=True)
     skipped: dict[Node, Failure] = {}
+    still_running: list[Node] = []
     # Before and since each buffer was last replaced. Another line may have finished that, unseen here.
     spoiled: tuple[Faults, Faults] = {}, {}
     for _, batch, nodes in sorted(_parts(contents.devices, among)):
         for node in nodes:
             failure, uses = None, [(spoiled[node.id >= a.storage.replaced_by], [a]) for a in node.accesses]
-            if type(node) is not Free and node not in node.segment.failures:
+            if type(node) not in (Free, Recover) and node not in node.segment.failures:
                 failure = verdict(node, batch.device, batch.number <= submitted[batch.device][batch.express])
                 if failure is None and skipped:
-                    causes = *map(skipped.get, node.after), *starmap(fault_in, uses)
-                    failure = next((cause.inherited_by(node) for cause in causes if cause), None)
+                    causes = (skipped[each].inherited_by(node) for each in node.after if each in skipped)
+                    faulted = (fault_in(faults, accesses, node) for faults, accesses in uses)
+                    if (failure := next(causes, None) or next(filter(None, faulted), None)) is None:
+                        still_running.append(node)
             if failure is not None:
                 skipped[node] = failure
                 flow.fail(node, failure)
@@ -50,6 +53,7 @@ def recall(flow: Flow, contents: Contents, verdict: Verdict, among: Among = None
             for start, stop, fault in ranges.pieces():
                 if fault is not None:
                     contents.faults.setdefault(storage, Ranges(None)).set(start, stop, fault)
+    recovery.recalled(skipped, still_running)
     for device in contents.devices:
         contents.outside.resume(device.index, [node.id for node in skipped])
 

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from taskgraph.engine.batches import Batch, Block, Part
 from taskgraph.engine.failures import Failure
@@ -37,6 +37,14 @@ class Segment:
     """They share the failure of that node of this."""
     gates: dict[Node, bool] | None = None
     """The nodes that it was declared after and waits for: until they are done, or if False, issued."""
+    awaits: "list[Segment] | None" = None
+    """While it is blocked, all those that it waits for in any way. They inherit its priority."""
+    stands_for: "Scope | None" = None
+    """Of a user event: the scope whose work brings it about."""
+    shares: dict[Node, Region] | None = None
+    """The host array for which it depends on that node."""
+    before: dict[Node, Any] | None = None
+    """What the buffer that this node replaces held; see memory/recovery.py."""
 
     # Known only once it has had to wait.
     accesses: Sequence[Access] | None = None
@@ -56,6 +64,10 @@ class Segment:
     device: int | None = None
     relayed = 0
     relay_batch: Batch | None = None
+    calls_after: Node | None = None
+    """In a stream, the download whose function comes before this one's."""
+    may_borrow = True
+    """False if that download may yet need the memory that this one would hold meanwhile."""
 
     # For the end of a graph's run.
     nodes_left = 0
@@ -64,6 +76,7 @@ class Segment:
     def __init__(self, scope: "Scope", first: int, tracing: Tracing = "", run: Self | None = None) -> None:
         """`run` is the end of the graph's run that it is part of."""
         self.scope, self.tracing, self.run, self.state = scope, tracing, run, BLOCKED
+        self.priority = scope.priority
         self.nodes: list[Node] = []
         self.first = self.next = first
         """The ids of its first node, and of the first that is not issued."""
@@ -86,6 +99,15 @@ class Segment:
 
 
 class Scope(Owner):
+    name: str | None = None
+    priority = 0
+    rank = 0
+    """Its place in queues: its priority, or what the ready segments `promoted_for` have inherited."""
+    promoted_for: set[Segment] | None = None
+    inner_priority = 0
+    """For the scopes that are made inside it."""
+    last_of_stream: dict[type, Node] | None = None
+    """The latest transfer function of each kind. The items of a stream share this."""
     level = peak = base = ahead = promised = issued_level = 0
     """Run one call at a time, the waiting segments add `peak` bytes at most, and `level` in the end."""
     freed_early = 0
@@ -101,9 +123,11 @@ class Scope(Owner):
     needs_join = False
     """Leaving it must ask the engine, even if all its own nodes have settled."""
 
-    def __init__(self, family: object, parent: "Scope | None" = None) -> None:
+    def __init__(self, family: object, parent: "Scope | None" = None, priority: int | None = None) -> None:
         super().__init__(family)
         self.parent = parent
+        if priority := parent.inner_priority if priority is None and parent else priority:
+            self.priority = self.rank = self.inner_priority = priority
         self.own = self.pending = self.settled = 0
         """Unsettled nodes: its own, and those together with its inner scopes'. A run settles as one."""
         self.segments: OrderedDict[Segment, None] = OrderedDict()
@@ -113,8 +137,14 @@ class Scope(Owner):
         """Those that nobody has seen."""
         self.started = False
         """It has taken memory for what it has pending."""
-        self.ordinary: Batch | None = None
-        """The latest ordinary batch with any of its nodes."""
+        self.ordinary: dict[int, Batch] = {}
+        """On each device, the latest ordinary batch with any of its nodes."""
+
+    def with_ancestors(self) -> "list[Scope]":
+        scopes = [self]
+        while (parent := scopes[-1].parent) is not None:
+            scopes.append(parent)
+        return scopes
 
     def lies_in(self, other: Owner) -> bool:
         return self is other or (self.parent is not None and self.parent.lies_in(other))

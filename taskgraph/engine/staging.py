@@ -22,6 +22,8 @@ class Staging:
         self.reserve = {use: ledger.allocate(use, RESERVE_BLOCK) for use in ("upload", "download")}
         self._tight_until = self._downloading_until = 0
         """Counts of posted batches."""
+        self.for_express = False
+        """Blocks come from the headroom."""
 
     @property
     def ring(self) -> int:
@@ -86,6 +88,8 @@ class Staging:
     def _size(self, wanted: int) -> int:
         spare = max(self.ledger.capacity - self.ledger.live, 4) // 4
         most = min(1 << spare.bit_length() - 1, self._piece)
+        if self.for_express:  # the headroom is small
+            return min(most, max(1 << (wanted - 1).bit_length(), _SMALLEST))
         return most if wanted > LONG_TRANSFER else min(most, LONG_TRANSFER)
 
     def find(self, use: Use, wanted: int) -> Block | None:
@@ -101,6 +105,8 @@ class Staging:
 
     def _get(self, use: Use, size: int) -> Block | None:
         ledger = self.ledger
+        if self.for_express and (block := ledger.take_for_express(use, size)):
+            return block
         alike = ledger.pool[use][size]
         if not (alike and ledger.is_unused(alike[0])):
             few = len(alike) < 2

@@ -30,6 +30,10 @@ class Tuning:
         self.long_kernel_seconds = 2.5e-5 * scale
         """A shorter kernel is not worth a pass of its own."""
         self.batch_seconds = 0.004 * scale
+        self.short_batch_seconds = 0.001 * scale
+        """For all but the highest priority, which must wait for what is submitted."""
+        self.headroom = min(room // 32, 64 * MiB)
+        """Kept for the express line once priorities differ, from what buffers can spare."""
         self.batch_kernels = min(
             256, 20 * KiB // alignments["uniform"]
         )  # so three batches' values fit in transit

@@ -174,6 +174,17 @@ class Free(Node):
     kind = "free"
 
 
+@dataclass(slots=True, eq=False, repr=False)
+class Recover(Node):
+    kind = "recover"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Ping(Node):
+    kind = "ping"
+    device: int
+
+
 class ResultOf(NamedTuple):
     """Stands among a host step's arguments for the result of one of its dependencies."""
 
@@ -241,6 +252,13 @@ class Run(Node):
     """The end of a graph's run, which comes when all of its nodes have ended."""
 
     kind = "run"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Gather(Run):
+    """It too does nothing itself, and ends with the nodes that it is declared after."""
+
+    kind = "gather"
 
 
 @dataclass(slots=True, eq=False, repr=False)

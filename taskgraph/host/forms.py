@@ -147,6 +147,7 @@ class Region:
     """The memory of one host array."""
 
     __slots__ = ("__weakref__", "address", "form", "sample")
+    is_writable = True
 
     def __init__(self, array: Array, packed: DType, upwards: bool, picks: Picks = ()) -> None:
         self.address = _word_at(id(array) + _ADDRESS_OFFSET).value
@@ -156,6 +157,16 @@ class Region:
 
     def view(self) -> Array:
         return self.form.view(self.address)
+
+
+class _ReadOnlyRegion(Region):
+    __slots__ = ()
+    is_writable = False
+
+
+def given_to_a_step(array: Array) -> Region:
+    """A host step counts as writing all that it can."""
+    return (Region if array.flags.writeable else _ReadOnlyRegion)(array, array.dtype, False)
 
 
 def bytes_at(address: int, nbytes: int) -> Array:

@@ -7,6 +7,9 @@ from taskgraph.pictures.text import MOST_ROWS, Table, paragraph
 from taskgraph.plan.compiler import LiveBuffer
 from taskgraph.units import format_bytes, format_seconds
 
+_OF_ALL_DEVICES = ("pending_nodes", "failed_nodes", "cancelled_nodes", "memory_wait_time")
+"""The same in each device's figures, since a node has no device until it runs."""
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -36,6 +39,13 @@ class Stats:
     """What feeds the devices: "native" or "python"."""
     disk_bytes: int = 0
     """The part of all that was moved off a device which went to disk."""
+    restored_bytes: int = 0
+    """Of spilled buffers that came back."""
+    pending_nodes: int = 0
+    failed_nodes: int = 0
+    cancelled_nodes: int = 0
+    memory_wait_time: float = 0.0
+    """Seconds for which any node that was otherwise ready had to wait for device memory."""
 
     def _repr_html_(self) -> str:
         columns = (self, *self.devices) if len(self.devices) > 1 else (self,)
@@ -55,7 +65,7 @@ def total(each: Sequence[Stats], peak: int) -> Stats:
     """Of several devices. Their peaks may have come at different times, so that of all is given."""
     counters = [counter.name for counter in fields(Stats) if counter.type in (int, float)]
     sums = {name: sum(getattr(stats, name) for stats in each) for name in counters}
-    sums["peak_device_bytes"] = peak
+    sums |= {name: getattr(each[0], name) for name in _OF_ALL_DEVICES} | {"peak_device_bytes": peak}
     names, executor = ", ".join(stats.device for stats in each), max(stats.executor for stats in each)
     return Stats(**sums, device=names, devices=tuple(each), executor=executor)
 

@@ -107,6 +107,9 @@ def on_real_wgpu():
         total = gpu.host(np.add, gate, gpu.copy_out(own))
         gate.set(np.arange(4))
         assert total.result().tolist() == [2, 3, 4, 5]
+        gpu.map_tiles(lambda tile, x: x, np.ones(4, np.uint32), priority=-1).result()
+        gpu.cancel()
+        gpu.gather([gpu.recover(counts), gpu.ping()]).result()
 
 
 def in_trouble():

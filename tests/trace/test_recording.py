@@ -135,8 +135,8 @@ def test_failures_are_recorded_and_left_out_of_kernel_times(gpu):
     assert (trace.summary().failed, trace.summary().kernels) == (2, ())
 
 
-def test_one_trace_at_a_time_and_an_error_ends_it(gpu):
-    with pytest.raises(tg.UsageError, match="traced already"), gpu.trace(), gpu.trace():
+def test_an_error_ends_a_trace(gpu):
+    with pytest.raises(tg.UsageError, match="running already"), (block := gpu.trace()), block:
         pass
     with gpu.trace() as trace:
         gpu.run(chunk_graph(1), {"x0": np.zeros(1024, "f4")})

@@ -198,8 +198,8 @@ class WebGpuDevice:
             self._lose(error)
         self._posted[batch.express].append((batch, lists.kept))
         self._executor.post(
-            batch.express, batch.follows, lists.staging, lists.fills, lists.checks, lists.commands,
-            lists.drains, lists.values, lists.samples,
+            batch.express, batch.follows, batch.yields, lists.staging, lists.fills, lists.checks,
+            lists.commands, lists.drains, lists.values, lists.samples,
         )  # fmt: skip
         if retired := self._bindings.retire():
             self._retired.append(([line[-1][0] for line in self._posted if line], retired))

@@ -169,9 +169,8 @@ def _copies_of(whole: Runs) -> list[tuple[tuple[int, int], tuple[int, int], int,
     """The dispatches of `copy_runs`: the bytes to bind of each block, the workgroups and the arguments."""
     dispatches = []
     for runs in whole.cut(lambda runs: max(runs.source_reach, runs.target_reach) <= _HELPER_SPAN):
-        source_start, start = runs.source % ANY_ALIGNMENT, runs.target % ANY_ALIGNMENT
-        read = runs.source - source_start, runs.source + runs.source_reach
-        written = runs.target - start, runs.target + runs.target_reach
+        read, source_start = _bindable(runs.source, runs.source_reach)
+        written, start = _bindable(runs.target, runs.target_reach)
         step = math.gcd(4, *(axis.target_stride for axis in runs.axes))
         furthest_into_a_word = start % step + 4 - step
         words = (furthest_into_a_word + runs.width + 3) // 4
@@ -184,6 +183,11 @@ def _copies_of(whole: Runs) -> list[tuple[tuple[int, int], tuple[int, int], int,
 
 
 def _around(block: Block, start: int, nbytes: int) -> tuple[Span, int]:
-    """A span that can be bound and holds these bytes, and their offset in it."""
+    bounds, first = _bindable(start, nbytes)
+    return (block, *bounds), first
+
+
+def _bindable(start: int, nbytes: int) -> tuple[tuple[int, int], int]:
+    """The bounds of a span that can be bound and holds these bytes, and their offset in it."""
     first = start % ANY_ALIGNMENT
-    return (block, start - first, start + nbytes), first
+    return (start - first, start + nbytes), first

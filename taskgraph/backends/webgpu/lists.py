@@ -59,6 +59,7 @@ class Executor(Protocol):
         self,
         express: bool,
         follows: int,
+        yields: bool,
         staging: list[int],
         fills: list[int],
         checks: list[int],

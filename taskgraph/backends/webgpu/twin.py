@@ -63,6 +63,7 @@ class PythonExecutor:
         self,
         express: bool,
         follows: int,
+        yields: bool,
         staging: list[int],
         fills: list[int],
         checks: list[int],
@@ -73,7 +74,7 @@ class PythonExecutor:
     ) -> None:
         records = list(map(StagingRecord.from_address, staging))
         with self._lock:
-            job = _Job(express, follows, records, len(values))
+            job = _Job(express, follows, yields, records, len(values))
             job.staging, job.fills, job.checks, job.commands, job.drains = (
                 records,
                 fills,

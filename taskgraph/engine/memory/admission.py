@@ -2,15 +2,19 @@
 
 Within a scope, segments get it in the order written. One may pass an earlier one that is delayed, if it
 leaves room for all that those still need. A scope starts only beside what the started ones still need,
-first come first served. These rules are lifted when nothing else can move.
+by rank and then first come first served. These rules are lifted when nothing else can move.
+
+A scope does not wait for those of a lower priority, if it can spill their buffers instead.
 """
 
-from collections import OrderedDict
+from collections import Counter
 from enum import StrEnum
 
 from taskgraph.engine.hazards import Hazards
 from taskgraph.engine.ledger import Ledger
 from taskgraph.engine.memory.contents import Contents
+from taskgraph.engine.priorities import Passes, Priorities
+from taskgraph.engine.queues import Queue
 from taskgraph.engine.segments import Scope, Segment
 from taskgraph.engine.states import BLOCKED
 from taskgraph.engine.tuning import BUFFER_SHARE
@@ -31,17 +35,24 @@ class Delay(StrEnum):
 
 
 class Admission:
-    def __init__(self, contents: Contents, hazards: Hazards, root: Scope) -> None:
+    def __init__(self, contents: Contents, hazards: Hazards, root: Scope, spill: bool) -> None:
+        self._spill, self.priorities, self.passes = spill, Priorities(), Passes()
         self._contents, self._users, self._root = contents, hazards.users, root
         self._ledgers = [device.ledger for device in contents.devices]
         self._look_ahead = contents.devices[0].tuning.look_ahead
-        self.queues: dict[Delay, OrderedDict[Scope, None]] = {delay: OrderedDict() for delay in Delay}
+        self.queues: dict[Delay, Queue] = {delay: Queue() for delay in Delay}
         """The scopes with ready segments, by what delays the first of those."""
         self._short, self._new = self.queues[Delay.SHORT], self.queues[Delay.NEW]
         self.promised = 0
         """What the started scopes still need."""
+        self._promised_at: Counter[int] = Counter()
+        """The same by priority, for all but 0."""
         self.forced = False
         """Nothing else can move, so the segment at hand need not wait its turn."""
+
+    @property
+    def headroom(self) -> int:
+        return self._ledgers[0].headroom
 
     def add(self, segment: Segment) -> None:
         """The segment has to wait. Follow the bytes that it holds, as if its calls ran one at a time."""
@@ -122,10 +133,8 @@ class Admission:
             return None
         spare = sum(each.capacity - each.live for each in self._ledgers)
         still_needs = _still_needs(scope)
-        if not (forced or scope.started):
-            crowded = self.promised and self.promised + still_needs > spare and scope.peak <= self._capacity()
-            if crowded or self._short or next(iter(self._new), scope) is not scope:
-                return Delay.NEW
+        if not (forced or scope.started or self._may_start(scope, segment.priority, spare)):
+            return Delay.NEW
         if can_wait and scope in self._new and still_needs > spare and forced:
             return Delay.NEW  # or every waiting scope would start, and each hold a part of what it needs
         if segment.earlier is not None and scope.oldest is not None and not forced:
@@ -137,10 +146,37 @@ class Admission:
         others_may_free = scope.own < self._root.pending and scope.peak <= self._capacity()
         lack = ledger.live + need - ledger.capacity
         may_come_back = others_may_free or lack <= ledger.borrowed
-        return Delay.SHORT if lack > 0 and may_come_back and not forced else None
+        waits = lack > 0 and may_come_back and not forced
+        return Delay.SHORT if waits and lack > self._held_below(segment.priority, ledger.device) else None
 
     def must_spill(self, scope: Scope) -> bool:
         return scope.base + scope.peak > self._capacity()
+
+    def _may_start(self, scope: Scope, rank: int, spare: int) -> bool:
+        promised, need, queues = self.promised, _still_needs(scope), (self._short, self._new)
+        if any(queue.has_ahead(scope, rank, self.passes.are_used_up) for queue in queues if queue):
+            return False
+        if self._spill and rank > self.priorities.lowest:
+            by_priority = {**self._promised_at, 0: promised - self._promised_at.total()}
+            promised = sum(nbytes for priority, nbytes in by_priority.items() if priority >= rank)
+        lack = promised + need - spare + (self.headroom if rank < self.priorities.highest else 0)
+        is_crowded = promised and lack > 0 and scope.peak <= self._capacity()
+        if is_crowded and lack > sum(self._held_below(rank, ledger.device) for ledger in self._ledgers):
+            return False
+        passes_others = any(queue and min(queue.by_rank) < rank for queue in queues)
+        return not passes_others or self.passes.allow(scope, need, self.headroom)
+
+    def _held_below(self, priority: int, device: int) -> int:
+        """The bytes that can be spilled because only lower priorities use them."""
+        if not (self._spill and priority > self.priorities.lowest):
+            return 0
+        contents = self._contents
+        return sum(
+            block.size
+            for storage, block in contents.devices[device].resident.items()
+            if (block.priority or 0) < priority
+            and not (storage.adopted or storage in contents.lent or storage in contents.pinned)
+        )
 
     def _is_counted(self, storage: Storage) -> bool:
         return storage in self._users or bool(self._contents.holders(storage))
@@ -152,6 +188,10 @@ class Admission:
         # A scope that cannot fit anyway will spill, and must not keep the others from starting.
         promised = _still_needs(scope) if scope.started and scope.peak <= self._capacity() else 0
         self.promised += promised - scope.promised
+        if scope.priority:
+            self._promised_at[scope.priority] += promised - scope.promised
+            if not self._promised_at[scope.priority]:
+                del self._promised_at[scope.priority]
         scope.promised = promised
 
 

@@ -38,6 +38,8 @@ class Contents:
         self.devices, self.outside = devices, outside
         self.backups: dict[Storage, Backup] = {}
         self.faults: Faults = {}
+        self.gone: set[Storage] = set()
+        """Their content was given up for a node that overwrites all of it; see recovery.py."""
         self.lent: set[Storage] = set()
         self.pinned: set[Storage] = set()
         """Being filled by a transfer function, or by another device. Like lent ones, they must not move."""
@@ -65,6 +67,7 @@ class Contents:
             if (backup := self.backups.get(storage)) is not None:
                 nbytes = backup.region.form.nbytes
                 what: Note = "restore" if backup.spilled or backup.device == device.index else "move"
+                device.restored_bytes += storage.nbytes if backup.spilled else 0
                 line.upload(self._tag(what, storage, device, cause), backup.region, block, 0, nbytes)
             if nbytes < block.size:
                 line.write(block, (PAINT, 0, block, nbytes, block.size - nbytes, b"\0"))
@@ -110,24 +113,23 @@ class Contents:
         for device in self.devices:
             if storage in device.resident:
                 self.remove(storage, device)
-        if self.backups or self.faults or self.late_uses:
+        if self.backups or self.faults or self.late_uses or self.gone:
+            self.gone.discard(storage)
             self.late_uses.pop(storage, None)
             self.backups.pop(storage, None)
             self.faults.pop(storage, None)
 
     def _tag(self, what: Note, storage: Storage, device: Device, cause: int) -> int:
-        tag = next(self._tags)
-        if self.tracing:
-            self.outside.note(what, tag, storage, device.index, cause)
+        self.outside.note(what, tag := next(self._tags), storage, device.index, cause)
         return tag
 
 
-def fault_in(faults: Faults, accesses: Sequence[Access]) -> Failure | None:
-    """The failure that spoiled something that these accesses read."""
+def fault_in(faults: Faults, accesses: Sequence[Access], node: Node) -> Failure | None:
+    """The node's failure, if something that these accesses read is spoiled."""
     for access in accesses:
         ranges = faults.get(access.storage) if access.reads else None
         if ranges and (found := next(filter(None, ranges.overlapping(access.start, access.stop)), None)):
-            return found
+            return found.inherited_by(node, None if found.owner is node.owner else access.storage)
     return None
 
 

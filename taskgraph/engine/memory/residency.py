@@ -9,6 +9,7 @@ from taskgraph.engine.failures import Failure
 from taskgraph.engine.hazards import Hazards
 from taskgraph.engine.memory.admission import Admission, Delay
 from taskgraph.engine.memory.contents import Contents
+from taskgraph.engine.memory.recovery import Recovery
 from taskgraph.engine.segments import Segment
 from taskgraph.engine.tuning import BUFFER_SHARE
 from taskgraph.errors import MemoryLimitError, UsageError
@@ -26,6 +27,7 @@ class Residency:
     def __init__(self, contents: Contents, hazards: Hazards, admission: Admission, spill: bool) -> None:
         self.contents, self.hazards, self.admission, self.spill = contents, hazards, admission, spill
         self._devices, self._outside = contents.devices, contents.outside
+        self.recovery = Recovery(contents, hazards)
         self.plenty = -1.0
         """As `Admission.plenty`, for the segment at hand."""
         self.may_wait = True
@@ -39,7 +41,7 @@ class Residency:
                 continue
             # A new buffer simply takes a block from the pool while memory is plentiful.
             size = (storage.nbytes + storage.spare + 3) & ~3
-            is_new = not (contents.backups or storage.adopted)
+            is_new = not (contents.backups or contents.gone or storage.adopted)
             is_easy = is_new and ledger.live + size <= self.plenty and storage.last_node >= node.id
             if is_easy and (block := self._pooled(device, size, not access.reads)):
                 node.owner.started = True
@@ -93,7 +95,9 @@ class Residency:
                     if ledger.ceiling == ceiling:
                         return Delay.SHORT  # until the blocks in its way can be destroyed
                     break
-                contents.hold(storage, device, block, node.id, absent.pop(storage))
+                if replaced := absent.pop(storage):
+                    self.recovery.before_replacing(node, storage)
+                contents.hold(storage, device, block, node.id, replaced)
                 need -= block.size
         return None
 
@@ -132,6 +136,7 @@ class Residency:
         if not self.spill or ledger.live + need <= ledger.capacity * (BUFFER_SHARE if early else 1):
             return None
         goal = ledger.capacity * (_SPILL_DOWN_TO if early else 1)
+        goal -= ledger.headroom if node.segment.priority < self.admission.priorities.highest else 0
         staying = {access.storage for access in accesses} | contents.lent | contents.pinned
         staying.update(each for each in device.resident if each.adopted and each.home == device.index)
         distances = {each: self._distance(each, device) for each in device.resident if each not in staying}
@@ -149,20 +154,34 @@ class Residency:
                 device.spilled_bytes += 0 if backup.spilled else storage.nbytes
                 backup.spilled = True
             contents.remove(storage, device)
+            if distances[storage][0]:
+                self.recovery.give_up(storage)
             ledger.note_spill(storage.padded)
         return host_is_full(node, *refused) if refused and ledger.live + need > ledger.capacity else None
 
-    def _distance(self, storage: Storage, device: Device) -> tuple[bool, int, int]:
-        """Sorts last what is needed latest. First of all comes whether its content no longer matters."""
-        unused_for = -device.resident[storage].used
+    def _distance(self, storage: Storage, device: Device) -> tuple[bool, int, int, int]:
+        """Sorts last what goes first: content that no longer matters, low priority, then the latest use."""
+        block = device.resident[storage]
+        lowness, unused_for = -(block.priority or 0), -block.used
         for node in self.hazards.upcoming(storage):
             replaces = all(access.replaces for access in node.accesses if access.storage is storage)
-            return replaces and not (node.segment.failures or node.segment.relayed), node.id, unused_for
-        return False, NEVER, unused_for
+            return (
+                replaces and not (node.segment.failures or node.segment.relayed),
+                lowness,
+                node.id,
+                unused_for,
+            )
+        return False, lowness, NEVER, unused_for
 
     def _pooled(self, device: Device, size: int, for_upload: bool) -> Block | None:
         """Any pooled block is right, but one that the open batches use keeps transfers from overlapping."""
         ledger, line = device.ledger, device.line
+        if device.staging.for_express:
+            made = ledger.made
+            if block := ledger.take_for_express("buffer", size):
+                device.memory_allocations += ledger.made > made
+                device.buffer_reuse_count += ledger.made == made
+                return block
         if not (alike := ledger.pool["buffer"].get(size)):
             return None
         newest = not (for_upload or line.express or alike[-1].downloading is line.batch)

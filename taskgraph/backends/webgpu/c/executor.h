@@ -58,7 +58,7 @@ typedef struct Copying {
 struct Batch {
     Batch *next;
     Stage stage;
-    bool express, lost;
+    bool express, yields, lost;
     Word follows, staging_count, check_count, command_count, value_bytes;
     Word *staging, *turns;
     Copying fill, drain;
@@ -89,10 +89,10 @@ typedef struct {
     Lock lock;  // guards all that follows
     Condition news_came, copies_came, copies_paused;
     atomic_uint news;
-    bool shared, paused, stopping, express_went_last;
+    bool shared, paused, stopping, express_yielded;
     Queue lines[2], flight, done;  // not yet submitted, by `express`; submitted; waiting to be collected
     Batch *unfilled[2], *unended;
-    Word posted[2], submitted[2], running, values_in_transit;
+    Word posted[2], submitted[2], running, running_ordinary, values_in_transit;
     Copying *copyings[2], *last_copying[2];  // drains, and fills
     Word copy_threads, copying_now;
 } Executor;

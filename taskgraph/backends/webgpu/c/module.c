@@ -22,12 +22,12 @@ static Copying read_copies(PyObject *list, Word **end, Batch *batch) {
 }
 
 static PyObject *executor_post(Executor *self, PyObject *args) {
-    int express;
+    int express, yields;
     long long follows;
     PyObject *staging, *fills, *checks, *commands, *drains, *values, *samples;
     PyTypeObject *list = &PyList_Type;
-    if (!PyArg_ParseTuple(args, "pLO!O!O!O!O!YY", &express, &follows, list, &staging, list, &fills, list, &checks,
-                          list, &commands, list, &drains, &values, &samples))
+    if (!PyArg_ParseTuple(args, "pLpO!O!O!O!O!YY", &express, &follows, &yields, list, &staging, list, &fills,
+                          list, &checks, list, &commands, list, &drains, &values, &samples))
         return NULL;
     size_t value_bytes = PyByteArray_GET_SIZE(values), sample_bytes = PyByteArray_GET_SIZE(samples);
     size_t words = 2 * PyList_GET_SIZE(staging) + PyList_GET_SIZE(fills) + PyList_GET_SIZE(checks) +
@@ -38,7 +38,7 @@ static PyObject *executor_post(Executor *self, PyObject *args) {
         return PyErr_NoMemory();
     }
     batch->callbacks->users = 1;
-    batch->express = express, batch->follows = follows, batch->value_bytes = value_bytes;
+    batch->express = express, batch->follows = follows, batch->yields = yields, batch->value_bytes = value_bytes;
     Word *end = batch->words;
     batch->staging = read_words(staging, &end), batch->staging_count = PyList_GET_SIZE(staging);
     batch->turns = end, end += batch->staging_count;

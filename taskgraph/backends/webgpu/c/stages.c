@@ -162,6 +162,7 @@ static bool fill_next(Executor *self, bool express) {
 
 static bool may_submit(const Executor *self, bool express) {
     const Batch *batch = self->lines[express].first;
+    if (batch && batch->yields && !express && self->running_ordinary >= 2) return false;
     return batch && batch->stage == FILLED && !batch->changed && self->submitted[!express] >= batch->follows &&
            has_turn(batch, false) && (!self->running || self->values_in_transit + batch->value_bytes <= self->values_room);
 }
@@ -176,12 +177,13 @@ static void submit(Device *device, Batch *batch) {
 
 static bool submit_next(Executor *self) {
     if (self->paused || self->running >= self->depth) return false;
-    bool express = may_submit(self, true) && !(self->express_went_last && may_submit(self, false));
+    bool express = may_submit(self, true) && !(self->express_yielded && may_submit(self, false));
     if (!may_submit(self, express)) return false;
     Batch *batch = take_first(&self->lines[express]);
     append(&self->flight, batch);
     if (!self->unended) self->unended = batch;
-    self->express_went_last = express;
+    self->express_yielded = express && batch->yields;
+    self->running_ordinary += !express;
     self->submitted[express]++, self->running++, self->values_in_transit += batch->value_bytes;
     batch->stage = SUBMITTED;
     batch->submitted = now();
@@ -195,7 +197,7 @@ static bool drain_next(Executor *self) {
     batch->ended = now();
     if (reach_staging(self, batch, !batch->command_count)) {
         self->unended = batch->next;
-        self->running--, self->values_in_transit -= batch->value_bytes;
+        self->running--, self->running_ordinary -= !batch->express, self->values_in_transit -= batch->value_bytes;
         end_turn(batch, true);
         batch->stage = DRAINING;
         start_copying(self, &batch->drain);

@@ -1,0 +1,83 @@
+"""Keeps a spoiled buffer as the nodes that did run left it, so that `recover` can make it readable again.
+
+A node that overwrites a whole buffer gets a block that is neither zeroed nor restored, and may hold another
+scope's data. If that node then does not run, the buffer gets back what it had before. Where that was not
+kept, the content is *gone*, and `recover` fails.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from taskgraph.engine.hazards import Hazards
+from taskgraph.engine.memory.contents import Backup, Contents
+from taskgraph.graph.buffers import Storage
+from taskgraph.graph.nodes import Node
+
+
+class _Before(NamedTuple):
+    """A buffer as it was before a node replaced it. By default, new."""
+
+    backup: Backup | None = None
+    is_gone: bool = False
+    replaced_by: int = 0
+
+
+class Recovery:
+    def __init__(self, contents: Contents, hazards: Hazards) -> None:
+        self._contents, self._hazards = contents, hazards
+
+    def before_replacing(self, node: Node, storage: Storage) -> None:
+        contents, backup = self._contents, self._contents.backups.get(storage)
+        is_gone = storage in contents.gone or (backup is None and contents.has_data(storage))
+        if backup or is_gone:
+            node.segment.before = node.segment.before or {}
+            node.segment.before.setdefault(node, _Before(backup, is_gone, storage.replaced_by))
+        contents.gone.discard(storage)
+
+    def replaced_in_place(self, node: Node) -> None:
+        """A buffer whose content is gone may have a block all the same."""
+        for access in node.accesses:
+            if access.replaces and access.storage in self._contents.gone:
+                self.before_replacing(node, access.storage)
+                access.storage.replaced_by = node.id
+
+    def give_up(self, storage: Storage) -> None:
+        """It has left the device unsaved, since its next use overwrites all of it."""
+        if (node := next(self._hazards.upcoming(storage))).id == storage.replaced_by:
+            self._undo(node, storage)
+        elif not self._contents.has_data(storage):
+            self._contents.gone.add(storage)
+
+    def passed_over(self, node: Node) -> None:
+        """It has failed while it was being issued."""
+        for storage in self._replaced_by(node):
+            self._undo(node, storage)
+
+    def recalled(self, skipped: Collection[Node], later: Collection[Node]) -> None:
+        """Both in the order of issue. The `later` nodes will still run."""
+        written = {each.storage: node.id for node in later for each in node.accesses if each.writes}
+        for node in reversed(list(skipped)):
+            for storage in self._replaced_by(node):
+                users = self._hazards.users.get(storage)
+                if written.get(storage, 0) > node.id or (users and any(s.relayed for s in users.segments)):
+                    self._contents.gone.add(storage)
+                else:
+                    self._undo(node, storage)
+        for node in later if self._contents.gone else ():
+            if all(each.storage.replaced_by < node.id for each in node.accesses if each.writes):
+                self.replaced_in_place(node)
+
+    def _replaced_by(self, node: Node) -> list[Storage]:
+        storages = {access.storage: None for access in node.accesses}
+        return [each for each in storages if each.replaced_by == node.id and self._contents.has_data(each)]
+
+    def _undo(self, node: Node, storage: Storage) -> None:
+        contents = self._contents
+        backup, is_gone, storage.replaced_by = (node.segment.before or {}).pop(node, _Before())
+        for device in contents.holders(storage):
+            contents.remove(storage, device)
+        contents.backups.pop(storage, None)
+        if backup is not None:
+            contents.backups[storage] = backup
+        if is_gone:
+            contents.gone.add(storage)
