@@ -19,6 +19,7 @@ SECTIONS = [
     "launches",
     "round_trip",
     "service",
+    "priorities",
     "matmul",
     "ops",
     "language_model",

@@ -13,6 +13,7 @@ from taskgraph.units import KiB, MiB
 RESERVE_BLOCK = 48 * KiB
 LONG_TRANSFER = MiB
 _SMALLEST = 64 * KiB
+_SMALLEST_EXPRESS = 8 * KiB  # the headroom is small
 _REMEMBERED = 1024  # batches; long, since making staging anew takes milliseconds
 
 
@@ -88,8 +89,8 @@ class Staging:
     def _size(self, wanted: int) -> int:
         spare = max(self.ledger.capacity - self.ledger.live, 4) // 4
         most = min(1 << spare.bit_length() - 1, self._piece)
-        if self.for_express:  # the headroom is small
-            return min(most, max(1 << (wanted - 1).bit_length(), _SMALLEST))
+        if self.for_express:
+            return min(most, max(1 << (wanted - 1).bit_length(), _SMALLEST_EXPRESS))
         return most if wanted > LONG_TRANSFER else min(most, LONG_TRANSFER)
 
     def find(self, use: Use, wanted: int) -> Block | None:
@@ -97,7 +98,7 @@ class Staging:
         if use == "download" and wanted > LONG_TRANSFER:
             self._downloading_until = self.ledger.posted + _REMEMBERED
         size = self._size(wanted)
-        if size >= _SMALLEST and (block := self._get(use, size)):
+        if size >= (_SMALLEST_EXPRESS if self.for_express else _SMALLEST) and (block := self._get(use, size)):
             return block
         sizes = [_SMALLEST << shift for shift in range((self._piece // _SMALLEST).bit_length())]
         pooled = [size for size in sizes if self.ledger.pool[use].get(size)]

@@ -4,6 +4,9 @@ Zarr's own slicing does every caller's copying on one thread, which then sets th
 """
 
 import asyncio
+import selectors
+import sys
+import weakref
 from collections.abc import Coroutine
 from typing import Any
 
@@ -14,6 +17,8 @@ from taskgraph.tiles.grid import Box
 class OnThisThread:
     def __init__(self, array: Any) -> None:
         self._array = array.async_array
+        self._idle_loops: list[asyncio.AbstractEventLoop] = []
+        weakref.finalize(self, _close_all, self._idle_loops)
 
     @staticmethod
     def suits(given: Any) -> bool:
@@ -24,24 +29,46 @@ class OnThisThread:
     def read_into(self, box: Box, array: Array) -> None:
         from zarr.buffer.cpu import NDBuffer
 
-        _run_here(self._array.get_orthogonal_selection(box, out=NDBuffer.from_numpy_array(array)))
+        self._run(self._array.get_orthogonal_selection(box, out=NDBuffer.from_numpy_array(array)))
 
     def __setitem__(self, box: Box, data: Array) -> None:
-        _run_here(self._array.setitem(box, data))
+        self._run(self._array.setitem(box, data))
+
+    def _run(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        try:
+            loop = self._idle_loops.pop()
+        except IndexError:
+            loop = _LoopWithoutWaits()
+        try:
+            loop.run_until_complete(coroutine)
+        except BaseException:
+            with asyncio.Runner(loop_factory=lambda: loop):  # cancels the other chunks' tasks
+                raise
+        self._idle_loops.append(loop)
 
 
-def _run_here(coroutine: Coroutine[Any, Any, Any]) -> None:
-    with asyncio.Runner(loop_factory=_LoopWithoutThreads) as runner:
-        runner.run(coroutine)
+class _LoopWithoutWaits(asyncio.SelectorEventLoop):
+    """Tiles keep the cores busy already. Each system call or hand-over is one more wait for the GIL."""
 
-
-class _LoopWithoutThreads(asyncio.SelectorEventLoop):
-    """Tiles keep the cores busy already, and each hand-over to a thread is one more wait for the GIL."""
+    def __init__(self) -> None:
+        super().__init__(_SelectorWithoutPolling())
+        if sys.version_info >= (3, 12):  # each chunk is then done with before the next is read
+            self.set_task_factory(asyncio.eager_task_factory)
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         future = self.create_future()
         future.set_result(func(*args))
         return future
+
+
+class _SelectorWithoutPolling(selectors.DefaultSelector):
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        return [] if timeout == 0 else super().select(timeout)
+
+
+def _close_all(loops: list[asyncio.AbstractEventLoop]) -> None:
+    for loop in loops:
+        loop.close()
 
 
 def _full_name(value: object) -> str:

@@ -56,6 +56,7 @@ class Checked(WithData):
             assert ledger.held == overhead + sum(block.size for block in ledger.blocks) <= ledger.limit
             assert len(set(idle)) == len(idle) and ledger.idle_bytes == sum(block.size for block in idle)
             assert len(set(blocks)) == len(blocks) and set(idle).isdisjoint(blocks)
+            assert set(ledger.set_aside).isdisjoint([*idle, *blocks])
             assert self.engine.closed or device.ledger.live == sum(block.size for block in blocks)
         return stepped
 
@@ -75,7 +76,7 @@ class Checked(WithData):
         assert (self.root.pending, engine.admission.promised, len(flow.host)) == (0, 0, 0)
         assert not (self.root.segments or engine.steps or self.tables.payloads or self.tables.waiters.waiting)
         assert not (engine.hazards.users or contents.backups or contents.faults or contents.late_uses)
-        assert not (contents.abandoned or contents.pinned or contents.lent)
+        assert not (contents.abandoned or contents.pinned or contents.lent or contents.gone)
         for device in engine.devices:
             assert (device.resident, device.ledger.live, device.ledger.borrowed) == ({}, 0, 0)
         self.do(self.engine.close)

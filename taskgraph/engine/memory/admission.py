@@ -156,7 +156,9 @@ class Admission:
         promised, need, queues = self.promised, _still_needs(scope), (self._short, self._new)
         if any(queue.has_ahead(scope, rank, self.passes.are_used_up) for queue in queues if queue):
             return False
-        if self._spill and rank > self.priorities.lowest:
+        # One that takes all its memory at once, from the headroom, cannot leave another stuck half way.
+        is_small = scope.oldest is scope.newest and need <= min(self.headroom, spare)
+        if (self._spill or is_small) and rank > self.priorities.lowest:
             by_priority = {**self._promised_at, 0: promised - self._promised_at.total()}
             promised = sum(nbytes for priority, nbytes in by_priority.items() if priority >= rank)
         lack = promised + need - spare + (self.headroom if rank < self.priorities.highest else 0)
