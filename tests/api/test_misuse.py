@@ -245,7 +245,7 @@ def test_an_event_is_completed_once(shared):
 
 
 def test_too_many_pending_nodes_names_the_way_to_wait(scheduler, monkeypatch):
-    monkeypatch.setattr("taskgraph.api.scope.MOST_PENDING", 100)
+    monkeypatch.setattr("taskgraph.api.declaring.MOST_PENDING", 100)
     x, gate = scheduler.buffer(1, "f4"), scheduler.event()
     with pytest.raises(tg.UsageError, match=r"100 nodes are pending.*room\(\)"):
         for _ in range(200):
