@@ -4,7 +4,7 @@ import operator
 from abc import abstractmethod
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from taskgraph.api import tiling
 from taskgraph.api.events import Event, UserEvent
@@ -23,6 +23,8 @@ from taskgraph.graph.nodes import Gather, Run
 from taskgraph.graph.origin import caller
 from taskgraph.tiles.grid import Place
 from taskgraph.tiles.job import Job
+
+Outputs: TypeAlias = dict[str, Any]
 
 
 class Composites(Lifetime):
@@ -45,7 +47,7 @@ class Composites(Lifetime):
         outputs: Mapping[str, Any] | None = None,
         after: Event | Iterable[Event] | None = None,
         name: str | None = None,
-    ) -> Event:
+    ) -> Event[Outputs]:
         """Run a graph or a plan. The result maps output names to arrays.
 
         An input is an array, a parameter's value or a `Buffer`. `outputs` gives arrays or buffers

@@ -27,6 +27,8 @@ class Event(Handle, Generic[T_co]):
     """Await it, or call `result()`. A wait that times out or is cancelled stops only that wait."""
 
     __slots__ = ("__weakref__", "_result", "_runner")
+    _exactly: Callable[[T_co], object]
+    """Never set. By it, a type checker tells events of one type from a mixture."""
 
     def __init__(self, runner: Runner, node: Node, result: Any = None) -> None:
         self._runner = runner

@@ -30,7 +30,7 @@ class Lifetime(Declaring):
         runner.do(runner.engine.drop, self._owner)
         runner.catch_up()
 
-    def room(self, pending: int = 1024) -> Event:
+    def room(self, pending: int = 1024) -> Event[None]:
         """An event that completes once no more than `pending` nodes are unfinished.
 
         Wait for it in a loop that could otherwise declare without end.

@@ -3,9 +3,10 @@
 from functools import partial
 
 from taskgraph.api import tiling
-from taskgraph.api.composites import Composites, checked_priority
+from taskgraph.api.composites import checked_priority
 from taskgraph.api.events import Event, UserEvent
 from taskgraph.api.loans import Loan
+from taskgraph.api.signatures import Signatures
 from taskgraph.driver.payloads import pending
 from taskgraph.driver.runner import Runner
 from taskgraph.driver.tracing import Tracing
@@ -21,7 +22,7 @@ from taskgraph.tiles.grid import Place
 from taskgraph.tiles.reading import TileScope
 
 
-class Scope(Composites):
+class Scope(Signatures["Scope"]):
     """Use it with `with` or `async with`. Leaving waits for its nodes and frees its buffers.
 
     An error or a cancellation drops the nodes that are not yet submitted, and leaving then waits

@@ -8,7 +8,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import lru_cache
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -44,10 +44,36 @@ class Handle:
     _node: Node
 
 
-E = TypeVar("E", bound=Handle)
+class _HasArrayInterface(Protocol):
+    @property
+    def __array_interface__(self) -> Any: ...
+
+
+class _HasDLPack(Protocol):
+    def __dlpack__(self) -> Any: ...
+
+
+class Bytes(Protocol):
+    """An array is one, but NumPy's stubs say so only from Python 3.12. `file.readinto` asks for it."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+
+Data: TypeAlias = ArrayLike | _HasArrayInterface | _HasDLPack
+"""NumPy's own alias leaves out the last two, and with them Pillow's images."""
+Source: TypeAlias = Data | Function | Callable[[Bytes], Any] | Input
+
+if TYPE_CHECKING:  # with a default, a bare `Verbs` is a complete annotation
+    import typing_extensions
+
+    E = typing_extensions.TypeVar("E", bound=Handle, default=Any)
+else:
+    E = TypeVar("E", bound=Handle)
 
 
 class Verbs(ABC, Generic[E]):
+    """A scheduler, a scope or a graph. `E` is what its verbs return: an `Event`, or a `GraphNode`."""
+
     _owner: Owner
     _release: Callable[[Storage], object] | None
     """Told when a buffer's last handle is gone."""
@@ -98,7 +124,7 @@ class Verbs(ABC, Generic[E]):
         return Buffer(storage, form, 0, nbytes, None, self._release)
 
     def upload(
-        self, array: ArrayLike, *, copy: bool = False, name: str | None = None, device: int | None = None
+        self, array: Data, *, copy: bool = False, name: str | None = None, device: int | None = None
     ) -> Buffer:
         """A new buffer that holds `array`: `buffer` and `copy_in` in one."""
         if isinstance(array, Input):
@@ -113,7 +139,7 @@ class Verbs(ABC, Generic[E]):
     def copy_in(
         self,
         buffer: Buffer,
-        source: ArrayLike | Function | Input,
+        source: Source,
         *,
         copy: bool = False,
         after: E | Iterable[E] | None = None,

@@ -1,7 +1,5 @@
 """Checks buffers, and brings them into the forms that a kernel can bind."""
 
-from typing import Any
-
 import numpy as np
 
 from taskgraph.errors import UsageError
@@ -36,13 +34,13 @@ def whole(buffer: Buffer) -> Buffer:
     return buffer.base or buffer
 
 
-def copied(scope: Verbs[Any], buffer: Buffer) -> Buffer:
+def copied(scope: Verbs, buffer: Buffer) -> Buffer:
     copy = scope.buffer(buffer.shape, buffer.dtype)
     scope.copy(buffer, copy)
     return copy
 
 
-def contiguous(scope: Verbs[Any], buffer: Buffer) -> Buffer:
+def contiguous(scope: Verbs, buffer: Buffer) -> Buffer:
     return buffer if buffer.contiguous else copied(scope, buffer)
 
 

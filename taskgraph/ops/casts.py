@@ -1,7 +1,6 @@
 """Conversions between dtypes."""
 
 import functools
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,7 +16,7 @@ from taskgraph.ops.pieces import cut, piece
 _PER_THREAD = 8
 
 
-def cast(scope: Verbs[Any], x: Buffer, dtype: DTypeLike) -> Buffer:
+def cast(scope: Verbs, x: Buffer, dtype: DTypeLike) -> Buffer:
     """A new buffer with the elements of `x` as `dtype`, rounded to the nearest, and ties to even.
 
     To an integer, a value out of range saturates, and NaN gives 0. To bool, all but zero is true.
@@ -37,7 +36,7 @@ def cast(scope: Verbs[Any], x: Buffer, dtype: DTypeLike) -> Buffer:
     return result
 
 
-def narrowed(scope: Verbs[Any], temporary: Buffer, dtype: DType) -> Buffer:
+def narrowed(scope: Verbs, temporary: Buffer, dtype: DType) -> Buffer:
     """As `cast`, for a buffer that may itself be the result."""
     return temporary if temporary.dtype == dtype else cast(scope, temporary, dtype)
 

@@ -36,7 +36,7 @@ def histogram(scope: Verbs[E], x: Buffer, counts: Buffer, range: tuple[float, fl
     return event
 
 
-def _count(scope: Verbs[Any], x: Buffer, counts: Buffer, edges: Edges, first: int, done: Any) -> Any:
+def _count(scope: Verbs, x: Buffer, counts: Buffer, edges: Edges, first: int, done: Any) -> Any:
     """Counts in the bins from `first` on that `counts` has room for."""
     bins = len(counts)
     starts, later = edges.starts[first : first + bins], edges.starts[first + bins :]
@@ -55,7 +55,7 @@ def _count(scope: Verbs[Any], x: Buffer, counts: Buffer, edges: Edges, first: in
     return done
 
 
-def _table(scope: Verbs[Any], starts: Array) -> tuple[int, Array | Buffer]:
+def _table(scope: Verbs, starts: Array) -> tuple[int, Array | Buffer]:
     """The starts, as the kernel takes them, and the bins that a workgroup has room to count by itself.
 
     A few go with the dispatch. Many are filled into a buffer, and then there is no such room.

@@ -4,7 +4,7 @@ Workgroups sort tiles, and passes merge those into runs of twice the length, unt
 Neighbouring pieces then trade elements until all are in order.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from taskgraph.ops.elements import THREADS, WIDE, WORKGROUP_BYTES, DType, kernel
 from taskgraph.ops.pieces import cut, piece
 
 
-def sort(scope: Verbs[Any], x: Buffer) -> Buffer:
+def sort(scope: Verbs, x: Buffer) -> Buffer:
     """A new buffer with the elements of a buffer of one dimension in order. Stable, with NaNs last."""
     check("sort", scope, x=x)
     check_one_dimension("sort", "x", x)
@@ -25,7 +25,7 @@ def sort(scope: Verbs[Any], x: Buffer) -> Buffer:
     return narrowed(scope, result, x.dtype)
 
 
-def argsort(scope: Verbs[Any], x: Buffer) -> Buffer:
+def argsort(scope: Verbs, x: Buffer) -> Buffer:
     """A new buffer with the `uint32` indices that put `x` in the order of `sort`."""
     check("argsort", scope, x=x)
     check_one_dimension("argsort", "x", x)
@@ -43,7 +43,7 @@ class _Run(NamedTuple):
 
 
 class _Sorter:
-    def __init__(self, scope: Verbs[Any], dtype: DType, has_indices: bool) -> None:
+    def __init__(self, scope: Verbs, dtype: DType, has_indices: bool) -> None:
         self._scope, self._dtype, self._has_indices = scope, WIDE[dtype], has_indices
         room = WORKGROUP_BYTES // (THREADS * (self._dtype.itemsize + 4 * has_indices))
         per_thread = (room - 1) | 1  # an odd number avoids bank conflicts
