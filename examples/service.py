@@ -1,183 +1,186 @@
-"""A web service in which all requests share one scheduler and one set of weights on the device.
+"""A search service: all requests share one scheduler, and an index that is larger than its memory limit.
 
     python examples/service.py --port 8000
-    curl 'http://127.0.0.1:8000/run?steps=20&deadline=0.5' --data '[0.5, -1, 2]'
-    curl http://127.0.0.1:8000/stats
+    curl 'http://127.0.0.1:8000/search?k=3&deadline=0.5' --data 7    # the rows most like row 7
+    curl 'http://127.0.0.1:8000/bulk?k=3' --data '[7, 8, 9]'         # gives way to /search
+    curl -X POST http://127.0.0.1:8000/swap                          # the next version of the index
+    curl http://127.0.0.1:8000/health
+    curl http://127.0.0.1:8000/metrics
 
-The model is a recurrent layer: state = tanh(weights @ state + signal), `steps` times, from zeros.
-The body is the signal: up to 256 numbers, with zeros for the rest. Each request has a scope of its
-own, so a missed deadline or a client that hangs up drops that request's work and frees its buffers.
+A query is a row's id, or a list of 64 numbers. The reply has the `ids` and `scores` of the k rows with
+the highest dot product, and the `version` of the index that answered. Each request has a scope of its
+own, so a missed deadline, a hang-up or an unknown id drops only that request's work.
+
+This file is the HTTP. service_search.py searches, service_input.py checks, and service_metrics.py counts.
 """
 
 import argparse
-import json
+import logging
 import socket
 import sys
-from collections import Counter
-from contextlib import suppress
-from dataclasses import asdict
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
 
 import anyio
-import numpy as np
-from numpy.typing import NDArray
 
 import taskgraph as tg
 
 try:
     import uvicorn
+    from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
     from starlette.applications import Starlette
+    from starlette.exceptions import HTTPException
     from starlette.requests import ClientDisconnect, Request
-    from starlette.responses import JSONResponse
+    from starlette.responses import JSONResponse, Response
     from starlette.routing import Route
+
+    if __package__:
+        from .service_input import read_deadline, read_k, read_queries, read_query
+        from .service_metrics import Metrics
+        from .service_search import LARGEST_K, Hits, Index, Query, UnknownRow, load_table
+    else:
+        sys.path.append(str(Path(__file__).parent))  # runpy and `python -P` leave it out
+        from service_input import read_deadline, read_k, read_queries, read_query
+        from service_metrics import Metrics
+        from service_search import LARGEST_K, Hits, Index, Query, UnknownRow, load_table
 except ImportError as missing:
     sys.exit(f'error: {missing}. In the checkout, run: pip install ".[examples]"')
 
-Array = NDArray[np.float32]
+Reply = dict[str, Any]
 
-WIDTH = 256
-STEPS_AHEAD = 64
-"""A long request waits after so many steps, so that it holds up neither the event loop nor the others."""
-LARGEST_BODY = 64 * WIDTH
-LONGEST_DEADLINE = 60
+INTERACTIVE, BULK = 0, -1
+MOST_AT_ONCE = {"/search": 256, "/bulk": 16, "/swap": 1, "/health": 16}
+"""Requests past these get 429. The memory limit covers only the device, and these bound the host."""
+HEALTH_TIMEOUT = 5
 
-step = tg.Kernel("""
-    @group(0) @binding(0) var<storage, read> weights: array<f32>;
-    @group(0) @binding(1) var<storage, read> signal: array<f32>;
-    @group(0) @binding(2) var<storage, read> state: array<f32>;
-    @group(0) @binding(3) var<storage, read_write> next: array<f32>;
-
-    @compute @workgroup_size(64)
-    fn recur(@builtin(global_invocation_id) id: vec3u) {
-        let width = arrayLength(&state);
-        if id.x >= width { return; }
-        var sum = signal[id.x];
-        for (var i = 0u; i < width; i++) { sum += weights[id.x * width + i] * state[i]; }
-        next[id.x] = tanh(clamp(sum, -10.0, 10.0));  // some drivers' tanh overflows
-    }""")
-
-
-def seeded_weights() -> Array:
-    return np.random.default_rng(0).standard_normal((WIDTH, WIDTH), np.float32) * (0.4 / WIDTH**0.5)
-
-
-async def infer(gpu: tg.Scheduler, weights: tg.Buffer, signal: Array, steps: int) -> Array:
-    async with gpu.scope() as scope:
-        fixed = {"weights": weights, "signal": scope.upload(signal)}
-        state, spare = scope.buffer(WIDTH, np.float32), scope.buffer(WIDTH, np.float32)
-        for count in range(1, steps + 1):
-            done = scope.compute(step(**fixed, state=state, next=spare), threads=WIDTH)
-            state, spare = spare, state
-            if count % STEPS_AHEAD == 0:
-                await done
-        return await scope.copy_out(state)
-
-
-class BadRequest(Exception):
-    pass
+log = logging.getLogger("service")
 
 
 class Service:
-    def __init__(self, gpu: tg.Scheduler, weights: Array) -> None:
-        self._gpu = gpu
-        self._weights = gpu.upload(weights, name="weights")
-        self._requests = Counter(received=0, answered=0, refused=0, late=0, abandoned=0, failed=0)
+    def __init__(self, gpu: tg.Scheduler, rows: int) -> None:
+        self.gpu, self.index, self._metrics = gpu, Index(gpu, 1, load_table(1, rows)), Metrics(gpu)
+        with gpu.scope() as scope:  # compiles the kernel, so that the first request does not wait for that
+            self.index.search(scope, [0], 1)
+        self.app = Starlette(
+            routes=[
+                self._route("POST", "/search", self.search),
+                self._route("POST", "/bulk", self.bulk),
+                self._route("POST", "/swap", self.swap),
+                self._route("GET", "/health", self.health),
+                Route("/metrics", self.metrics),
+            ]
+        )
 
-    async def run(self, request: Request) -> JSONResponse:
-        self._requests["received"] += 1
+    async def search(self, request: Request) -> Reply:
+        with anyio.fail_after(read_deadline(request, default=5)):
+            version, [hits] = await self._search(request, [await read_query(request)], INTERACTIVE)
+        return {"version": version, "ids": hits["id"].tolist(), "scores": hits["score"].tolist()}
+
+    async def bulk(self, request: Request) -> Reply:
+        with anyio.fail_after(read_deadline(request, default=60)):
+            version, hits = await self._search(request, await read_queries(request), BULK)
+        return {"version": version, "ids": hits["id"].tolist(), "scores": hits["score"].tolist()}
+
+    async def swap(self, request: Request) -> Reply:
+        old, version = self.index, self.index.version + 1
+        new = Index(self.gpu, version, await anyio.to_thread.run_sync(load_table, version, len(old.table)))
+        await new.loaded  # the old one serves meanwhile, and stays if this fails
+        self.index = new
+        await old.free()  # holds off the next swap, so there are never three
+        return {"version": version}
+
+    async def health(self, request: Request) -> Reply:
+        with anyio.move_on_after(HEALTH_TIMEOUT):
+            await self.gpu.ping()
+            return {"version": self.index.version}
+        raise HTTPException(503, "the device does not answer")
+
+    async def metrics(self, request: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _search(self, request: Request, queries: list[Query], priority: int) -> tuple[int, Hits]:
+        k = read_k(request)
         try:
-            steps, deadline = _read_options(request)
-            with anyio.fail_after(deadline):
-                state = await self._infer_while_connected(request, await _read_signal(request), steps)
-        except BadRequest as error:
-            return self._reply("refused", 400, error=str(error))
-        except TimeoutError:
-            return self._reply("late", 504, error="the deadline has passed")
-        except ClientDisconnect:
-            return self._reply("abandoned", 499, error="the client hung up")
-        except tg.TaskGraphError as error:
-            print(f"error: {error}", file=sys.stderr)
-            return self._reply("failed", 503, error="the device could not run the request")
-        return self._reply("answered", 200, state=state.tolist())
+            async with anyio.create_task_group() as group:
+                group.start_soon(raise_on_hang_up, request)
+                async with self.gpu.scope(priority=priority, name=request.scope["path"]) as scope:
+                    index = self.index  # no `await` between this and `search`, so no swap either
+                    hits = await index.search(scope, queries, k)
+                group.cancel_scope.cancel()
+        except ExceptionGroup as errors:
+            first = errors.exceptions[0]
+            raise first from first.__cause__
+        return index.version, hits
 
-    async def stats(self, request: Request) -> JSONResponse:
-        buffers = [buffer.name for buffer in self._gpu.memory()]
-        scheduler = asdict(self._gpu.stats())
-        return JSONResponse({"requests": self._requests, "live_buffers": buffers, "scheduler": scheduler})
+    def _route(self, method: str, path: str, handler: Callable[[Request], Awaitable[Reply]]) -> Route:
+        """Bounds the handler's requests, turns its errors into replies, and counts them."""
+        running = 0
 
-    async def _infer_while_connected(self, request: Request, signal: Array, steps: int) -> Array:
-        # Starlette does not cancel a handler whose client has gone.
-        async def cancel_on_hang_up() -> None:
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
-            group.cancel_scope.cancel()
-
-        outcome: Array | Exception = ClientDisconnect()
-        async with anyio.create_task_group() as group:
-            group.start_soon(cancel_on_hang_up)
+        async def endpoint(request: Request) -> Response:
+            nonlocal running
+            running += 1
+            began = time.perf_counter()
             try:
-                outcome = await infer(self._gpu, self._weights, signal, steps)
-            except tg.TaskGraphError as error:  # the group would wrap it
-                outcome = error
-            group.cancel_scope.cancel()
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+                if running > MOST_AT_ONCE[path]:
+                    raise HTTPException(429, "too many of these requests at once; try again")
+                status, reply = 200, await handler(request)
+            except Exception as error:
+                status, message = explain(error)
+                reply = {"error": message}
+            finally:
+                running -= 1
+            self._metrics.record(path, status, time.perf_counter() - began)
+            return JSONResponse(reply, status)
 
-    def _reply(self, outcome: str, status: int, **content: object) -> JSONResponse:
-        self._requests[outcome] += 1
-        return JSONResponse(content, status)
-
-
-def _read_options(request: Request) -> tuple[int, float]:
-    with suppress(ValueError):
-        steps = int(request.query_params.get("steps", 8))
-        deadline = float(request.query_params.get("deadline", 5))
-        if steps >= 1 and 0 < deadline <= LONGEST_DEADLINE:
-            return steps, deadline
-    raise BadRequest(f"steps is a whole number from 1, and deadline is up to {LONGEST_DEADLINE} seconds")
+        return Route(path, endpoint, methods=[method])
 
 
-async def _read_signal(request: Request) -> Array:
-    body = b""
-    async for piece in request.stream():
-        if len(body := body + piece) > LARGEST_BODY:
-            raise BadRequest(f"the body is longer than {LARGEST_BODY} bytes")
-    with suppress(ValueError, RecursionError):
-        numbers = json.loads(body)
-        is_short_list = isinstance(numbers, list) and len(numbers) <= WIDTH
-        if is_short_list and all(type(number) in (int, float) and abs(number) < 1e38 for number in numbers):
-            return np.array(numbers + [0] * (WIDTH - len(numbers)), np.float32)
-    raise BadRequest(f"the body is a JSON list of up to {WIDTH} numbers that fit float32")
+async def raise_on_hang_up(request: Request) -> None:
+    """Starlette does not cancel a handler whose client has gone."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    raise ClientDisconnect
 
 
-def check_against_numpy(gpu: tg.Scheduler, weights: Array) -> None:
-    """Also compiles the kernel, so that the first request does not wait for that."""
-    signal = np.linspace(-1, 1, WIDTH, dtype=np.float32)
-    state = anyio.run(infer, gpu, gpu.upload(weights), signal, 2)
-    if not np.allclose(state, np.tanh(weights @ np.tanh(signal) + signal), atol=1e-4):
-        sys.exit("error: the model's result differs from NumPy's")
+def explain(error: Exception) -> tuple[int, str]:
+    match error:
+        case HTTPException():
+            return error.status_code, error.detail
+        case tg.NodeError(__cause__=UnknownRow() as unknown):
+            return 404, str(unknown)
+        case ClientDisconnect():
+            return 499, "the client hung up"
+        case TimeoutError():
+            return 504, "the deadline has passed"
+        case tg.DeviceLostError():
+            return 503, "the device is lost"
+    log.error("a request failed", exc_info=error)  # the details are not for clients
+    return 503, "the request could not be run"
+
+
+def listen(port: int) -> socket.socket:
+    listener = socket.create_server(("127.0.0.1", port))
+    # asyncio does this only for sockets of its own. Without it, a reply can lag by 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Serve a small recurrent model on this machine's loopback.")
+    parser = argparse.ArgumentParser(description="Serve top-k search on this machine's loopback.")
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     parser.add_argument("--memory-limit", default="64MiB", help="on the device (default: %(default)s)")
+    parser.add_argument("--rows", type=int, default=400_000, help="of 256 bytes each (default: %(default)s)")
     options = parser.parse_args()
+    if options.rows < LARGEST_K:
+        parser.error(f"--rows is at least {LARGEST_K}")
     try:
-        with (
-            socket.create_server(("127.0.0.1", options.port)) as listener,
-            tg.Scheduler(memory_limit=options.memory_limit) as gpu,
-        ):
-            check_against_numpy(gpu, weights := seeded_weights())
-            service = Service(gpu, weights)
-            app = Starlette(
-                routes=[Route("/run", service.run, methods=["POST"]), Route("/stats", service.stats)]
-            )
-            # asyncio does this only for sockets of its own. Without it, a reply can lag by 40 ms.
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        with listen(options.port) as listener, tg.Scheduler(memory_limit=options.memory_limit) as gpu:
+            app = Service(gpu, options.rows).app
             print(f"serving http://127.0.0.1:{listener.getsockname()[1]} from {gpu.devices[0]}", flush=True)
             uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
-    except (tg.TaskGraphError, OSError, OverflowError) as error:
+    except (tg.TaskGraphError, OSError, OverflowError, MemoryError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("stopped")
