@@ -26,6 +26,7 @@ SECTIONS = [
     "estimates",
     "scaling",
     "soak",
+    "http_soak",
     "planner",
     "several_devices",
     "dask_overhead",

@@ -15,6 +15,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 import taskgraph as tg
+from benchmarks import http_soak
 from examples import service
 from examples.service_search import LARGEST_K, MOST_QUERIES, WIDTH, Index, load_table
 from tests.api.support import PATIENCE, plain_device
@@ -317,3 +318,7 @@ def test_by_default_the_index_is_larger_than_the_limit():
     assert ([reply["ids"]], [reply["scores"]]) == top(load_table(1, 400_000), [7], 10)
     values = {family.name: family.samples[0].value for family in text_string_to_metric_families(metrics)}
     assert values["taskgraph_restored_bytes"] > 0 and values["taskgraph_peak_device_bytes"] <= 64 << 20
+
+
+def test_a_short_soak():
+    http_soak.run(300, rounds=2)
