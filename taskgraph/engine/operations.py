@@ -132,7 +132,7 @@ class Operations:
         if nbytes and (obstacle := self._bring(node, node.accesses, device)):
             return obstacle
         if nbytes >= LONG_TRANSFER and not segment.returned and device.awaits_staging("upload", nbytes):
-            return Delay.SHORT
+            return Delay.BUSY
         if region is None:
             if not segment.returned:
                 return self._call_to_fill(node, segment, device)
@@ -178,7 +178,7 @@ class Operations:
         if access.storage not in device.resident and (obstacle := self._bring(node, node.accesses, device)):
             return obstacle
         if nbytes >= LONG_TRANSFER and device.awaits_staging("download", nbytes):
-            return Delay.SHORT
+            return Delay.BUSY
         block = device.resident[access.storage]
         if region is None:
             may_borrow = node.segment.may_borrow and access.layout is None

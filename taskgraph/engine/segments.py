@@ -54,6 +54,8 @@ class Segment:
     """Its neighbours among those of its scope that are not yet issued."""
     growth = passed_by = 0
     """It leaves `growth` bytes allocated, with those of the later ones that have passed it."""
+    cannot_fit = False
+    """Other scopes' buffers that it uses are more than the devices hold."""
     early_growth = 0
     """The part of that which has come about already."""
 

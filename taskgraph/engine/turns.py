@@ -8,6 +8,7 @@ from taskgraph.engine.segments import Scope, Segment
 
 _SHARE_OF_LOWER = 1 / 7  # of the time that the highest rank takes
 _SHORTEST_TURN = 2e-5  # seconds; the engine's own time, for a turn that costs the device nothing
+_LEAST_PATIENCE = 0.1  # seconds of the device's time
 
 
 class Turns:
@@ -19,6 +20,8 @@ class Turns:
         self.delays: dict[Scope, Delay] = {}
         self._owed = 0.0
         """The seconds of the device's time that the lower ranks are owed."""
+        self._overdue: Scope | None = None
+        self._patient_since = 0.0
 
     def try_now(self, segment: Segment) -> Delay | None:
         """Issue a segment that has nothing ready ahead of it, without waiting for a turn."""
@@ -30,7 +33,9 @@ class Turns:
         scope = segment.scope
         # The next function of its scope waits for this one, and staging that it has borrowed is tied up.
         holds_up_others = segment.returned or segment.staging is not None
-        express = (holds_up_others or not scope.ready) and self._express.takes(segment)
+        # With spilling off, an urgent scope must not start before the rest of its needs has been read.
+        is_next = not scope.ready and (self._admission.spill or not self._priorities.differ)
+        express = (holds_up_others or is_next) and self._express.takes(segment)
         if (holds_up_others or express) and self._issuer.issue(segment, express) in (None, Delay.PARKED):
             return
         heappush(scope.ready, (segment.first, segment))
@@ -56,6 +61,8 @@ class Turns:
     def take_one(self) -> bool:
         """Give a scope its turn. Returns False if none can use one."""
         if self._priorities.differ:
+            if (overdue := self._find_overdue()) is not None:
+                return self._take_overdue(overdue)
             return self._take_for_memory() or self._take_by_rank()
         if self._issuer.is_full():
             return False
@@ -74,6 +81,31 @@ class Turns:
         self._admission.forced = False
         return moved
 
+    def _find_overdue(self) -> Scope | None:
+        """A scope that higher priorities have kept out of memory far longer than spills would take."""
+        (short, new), devices, highest = self._for_memory, self._issuer.devices, self._priorities.highest
+        if self._overdue in short or self._overdue in new:
+            return self._overdue
+        self._overdue, now = None, sum(device.total_execution_time for device in devices)
+        if (scope := short.longest_below(highest) or new.longest_below(highest)) is not None:
+            moving = (
+                4 * scope.peak / devices[0].tuning.profile.upload_rate
+            )  # its bytes and others', both ways
+            if now - self._patient_since < max(moving / _SHARE_OF_LOWER, _LEAST_PATIENCE):
+                return None
+            self._overdue = scope if self._admission.is_kept_out(scope) else None
+        self._patient_since = now
+        return self._overdue
+
+    def _take_overdue(self, scope: Scope) -> bool:
+        """It may spill them. No other has a turn until it has moved, or that would take the room again."""
+        self._admission.forced = True
+        has_moved = self._take_turn(scope)
+        self._admission.forced = False
+        if is_over := has_moved or not any(device.is_busy for device in self._issuer.devices):
+            self._overdue = None
+        return is_over
+
     def _take_for_memory(self) -> bool:
         admission, (short, new) = self._admission, self._for_memory
         if admission.passes.are_used_up and new and not self._issuer.is_full():
@@ -86,30 +118,38 @@ class Turns:
         return any(queue and self._take_if_there_is_room(queue.first()) for queue in self._for_memory)
 
     def _take_by_rank(self) -> bool:
-        if not (turns := self._turns):
+        turns, short = self._turns, self._queues[Delay.SHORT]
+        if not turns:
             return False
-        scope = highest = turns.first()
-        if (lower := turns.longest_below(turns[highest])) is None:
+        # The turns of lower ranks would keep the blocks busy that a higher one waits for.
+        waiting = [
+            turns.first(),
+            *([first] if short and self.delays[first := short.first()] is Delay.BUSY else []),
+        ]
+        rank = max(scope.rank for scope in waiting)
+        if (lower := turns.longest_below(rank)) is None:
             self._owed = 0.0
         elif self._owed >= self._issuer.devices[0].tuning.short_batch_seconds:
-            scope = lower
-        before = self._issuer.issued_seconds()
-        if self._take_if_there_is_room(scope) is None:
-            return False
-        seconds = max(self._issuer.issued_seconds() - before, _SHORTEST_TURN)
-        self._owed += seconds * _SHARE_OF_LOWER if scope is highest else -seconds
-        return True
+            before = self._issuer.issued_seconds()
+            if self._take_if_there_is_room(lower) is None:
+                return False
+            self._owed -= max(self._issuer.issued_seconds() - before, _SHORTEST_TURN)
+            return True
+        return waiting[0].rank == rank and self._take_if_there_is_room(waiting[0]) is not None
 
     def _take_if_there_is_room(self, scope: Scope) -> bool | None:
         """None if its line is full. Urgent work then waits for the express line, which is the shorter."""
-        segment = scope.ready[0][1]
-        segment.priority = max(segment.priority, scope.rank)
-        express = self._express.is_urgent(segment)
-        return (
-            None
-            if (self._express if express else self._issuer).is_full()
-            else self._take_turn(scope, express)
+        segment, rank, issuer = scope.ready[0][1], scope.rank, self._issuer
+        segment.priority = max(segment.priority, rank)
+        express, before = self._express.is_urgent(segment), issuer.issued_seconds()
+        if (self._express if express else issuer).is_full():
+            return None
+        passes_others = bool(self._turns) and min(self._turns.by_rank) < rank == max(
+            rank, *self._turns.by_rank
         )
+        if (has_moved := self._take_turn(scope, express)) and passes_others:
+            self._owed += max(issuer.issued_seconds() - before, _SHORTEST_TURN) * _SHARE_OF_LOWER
+        return has_moved
 
     def _force(self, delay: Delay) -> bool:
         queue, devices = self._queues[delay], self._issuer.devices
@@ -142,9 +182,11 @@ class Turns:
 
     def _queue(self, scope: Scope, delay: Delay | None) -> None:
         if (before := self.delays.get(scope)) is not None:
-            if before is delay and self._queues[before][scope] == scope.rank:
+            queue = self._queues[before]
+            if delay is not None and queue is self._queues[delay] and queue[scope] == scope.rank:
+                self.delays[scope] = delay
                 return
-            self._queues[before].remove(scope)
+            queue.remove(scope)
             del self.delays[scope]
         if delay is not None:
             self._queues[delay].add(scope)

@@ -86,6 +86,8 @@ def test_programs_of_many_priorities_share_a_limit_while_one_is_cancelled(seed):
 def test_without_spilling_programs_that_each_fit_all_end(seed):
     programs = [random_program(seed * 5 + index, calls=15, steps=False) for index in range(5)]
     simulation = Checked(seed, max(MiB, *(each.peak_bytes() + RESERVE for each in programs)), spill=False)
+    # A scope that starts at its first node has yet to say what it needs. This keeps any from doing so.
+    simulation.engine.admission.plenty = lambda segment, ledger: -1
     runs = []
     for program in programs:
         scope = simulation.scope.scope(priority=simulation.chance.choice(PRIORITIES)).__enter__()
@@ -128,8 +130,8 @@ class Service(WithData):
 
     def job(self, priority, size, kernels, k=0, reading=None):
         scope = self.gpu.scope(priority=priority).__enter__()
-        a, b = reading or scope.upload(np.ones(SMALL, np.uint32)), scope.buffer(size, np.uint32)
-        for _ in range(kernels):
+        sources, b = reading or [scope.upload(np.ones(SMALL, np.uint32))], scope.buffer(size, np.uint32)
+        for a in sources * kernels:
             scope.compute(mix(a=a, b=b, k=k), threads=size)
         done = scope.copy_out(b[:1])
         scope._leave(cancel=False)
@@ -210,11 +212,22 @@ def test_an_urgent_scope_spills_lower_ones_rather_than_wait_for_them():
     assert service.stats().spilled_bytes and not any(each.done() for each in bulk)
 
 
+def test_an_urgent_scan_of_an_index_that_spills_goes_before_bulk_scans_of_it():
+    service = Service(4 * MiB)
+    shards = [service.gpu.upload(np.ones(BULK, np.uint32)) for _ in range(24)]
+    bulk = [service.job(0, 1024, 1, reading=shards) for _ in range(8)]
+    service.run_for(0.03)
+    for _ in range(4):
+        assert service.seconds_for(service.job(5, SMALL, 1, reading=shards)) < 16 * KERNEL
+        service.run_for(0.02)
+    assert not bulk[-1].done()
+
+
 def test_bulk_work_spills_what_urgent_requests_use_last():
     service = Service(2 * MiB)
     weights, idle = (service.gpu.upload(np.ones(BULK, np.uint32)) for _ in range(2))
-    service.job(5, SMALL, 1, reading=weights).result()
-    service.job(0, SMALL, 1, reading=idle).result()  # so that it is not the longest unused
+    service.job(5, SMALL, 1, reading=[weights]).result()
+    service.job(0, SMALL, 1, reading=[idle]).result()  # so that it is not the longest unused
     others = [service.gpu.upload(np.ones(BULK, np.uint32)) for _ in range(6)]
     service.gpu.copy_out(others[-1]).result()
     held = service.engine.devices[0].resident
@@ -229,6 +242,16 @@ def test_a_low_scope_gets_memory_though_urgent_ones_always_want_it(spill):
     service.job(0, 5 * BULK, 1).result()
     assert not urgent[30].done()
     assert len({int(each.result()[0]) for each in urgent}) == 1
+
+
+def test_a_low_scope_goes_on_though_an_urgent_one_holds_the_memory_and_never_pauses():
+    service = Service(2 * MiB)
+    urgent = service.job(5, 5 * BULK, 2000, k=1)
+    service.run_for(0.01)
+    low = service.job(0, 4 * BULK, 5, k=2).result()
+    assert not urgent.done()
+    assert (low[0], urgent.result()[0]) == (3 * (3**5 - 1) // 2, 2 * (3**2000 - 1) // 2 % 2**32)
+    assert service.ran.count(1) == 2000
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -83,7 +83,8 @@ def test_a_failed_upload_leaves_zeros_and_never_the_last_user_s_data(seed):
         for _ in range(8):
             with scope.scope() as other:
                 other.fill(other.buffer(1000, "u4"), 7)
-        assert not has_run(scope.copy_in(x := scope.buffer(1000, "u4"), fail))
+        x = scope.buffer(1000, "u4")
+        assert not has_run(scope.copy_in(x, fail))
         scope.fill(x[:10], 1)
         scope.recover(x)
         assert scope.copy_out(x).result().tolist() == [1] * 10 + [0] * 990

@@ -18,7 +18,7 @@ from taskgraph.engine.queues import Queue
 from taskgraph.engine.segments import Scope, Segment
 from taskgraph.engine.states import BLOCKED
 from taskgraph.engine.tuning import BUFFER_SHARE
-from taskgraph.graph.buffers import Storage
+from taskgraph.graph.buffers import NEVER, Storage
 from taskgraph.graph.nodes import Free
 
 _MOST_BUFFERS_AHEAD = 128
@@ -30,18 +30,20 @@ class Delay(StrEnum):
     TURN = "it waits for its scope's next turn"
     PARKED = "it waits for a batch, a compile or a function"
     SHORT = "its scope has started, and is short of memory"
+    BUSY = "the same, but only until the batches that use the blocks have ended"
     NEW = "its scope may not start yet"
     PASSING = "it would take what an earlier segment of its scope needs"
 
 
 class Admission:
     def __init__(self, contents: Contents, hazards: Hazards, root: Scope, spill: bool) -> None:
-        self._spill, self.priorities, self.passes = spill, Priorities(), Passes()
+        self.spill, self.priorities, self.passes = spill, Priorities(), Passes()
         self._contents, self._users, self._root = contents, hazards.users, root
         self._ledgers = [device.ledger for device in contents.devices]
         self._look_ahead = contents.devices[0].tuning.look_ahead
         self.queues: dict[Delay, Queue] = {delay: Queue() for delay in Delay}
         """The scopes with ready segments, by what delays the first of those."""
+        self.queues[Delay.BUSY] = self.queues[Delay.SHORT]
         self._short, self._new = self.queues[Delay.SHORT], self.queues[Delay.NEW]
         self.promised = 0
         """What the started scopes still need."""
@@ -79,6 +81,11 @@ class Admission:
                     level -= storage.padded
                     if not (storage in gone or storage in known or storage in self._users):
                         _grow_early(segment, -storage.padded)  # nothing waits to use it, so it goes now
+        # Such as an index that many requests scan. What is resident now is no part of the peak, but will go.
+        shared = [
+            each for each in known if each.owner is not scope and each.last_node == NEVER and not each.adopted
+        ]
+        segment.cannot_fit = sum([each.padded for each in shared]) > self._capacity() if shared else False
         segment.growth, scope.level, scope.peak = level - scope.level, level, peak
         self._promise(scope)
 
@@ -144,13 +151,25 @@ class Admission:
         scope.started = True
         self._promise(scope)
         others_may_free = scope.own < self._root.pending and scope.peak <= self._capacity()
+        others_may_free = others_may_free and not (segment.cannot_fit and self.spill)
         lack = ledger.live + need - ledger.capacity
         may_come_back = others_may_free or lack <= ledger.borrowed
         waits = lack > 0 and may_come_back and not forced
-        return Delay.SHORT if waits and lack > self._held_below(segment.priority, ledger.device) else None
+        if waits and self.spill and self.priorities.differ:
+            held_below = self._held_below(segment.priority, ledger.device)
+            waits = held_below < lack <= held_below + self._may_be_freed(segment, ledger)
+        return Delay.SHORT if waits else None
 
-    def must_spill(self, scope: Scope) -> bool:
-        return scope.base + scope.peak > self._capacity()
+    def must_spill(self, segment: Segment) -> bool:
+        return segment.cannot_fit or segment.scope.base + segment.scope.peak > self._capacity()
+
+    def is_kept_out(self, scope: Scope) -> bool:
+        """Whether it could not go on even if all but the higher priorities freed their buffers."""
+        if not self.spill or scope.peak > self._capacity():
+            return False
+        blocks = (block for device in self._contents.devices for block in device.resident.values())
+        held_above = sum(block.size for block in blocks if (block.priority or 0) > scope.rank)
+        return held_above + _still_needs(scope) > self._capacity()
 
     def _may_start(self, scope: Scope, rank: int, spare: int) -> bool:
         promised, need, queues = self.promised, _still_needs(scope), (self._short, self._new)
@@ -158,7 +177,7 @@ class Admission:
             return False
         # One that takes all its memory at once, from the headroom, cannot leave another stuck half way.
         is_small = scope.oldest is scope.newest and need <= min(self.headroom, spare)
-        if (self._spill or is_small) and rank > self.priorities.lowest:
+        if (self.spill or is_small) and rank > self.priorities.lowest:
             by_priority = {**self._promised_at, 0: promised - self._promised_at.total()}
             promised = sum(nbytes for priority, nbytes in by_priority.items() if priority >= rank)
         lack = promised + need - spare + (self.headroom if rank < self.priorities.highest else 0)
@@ -168,9 +187,19 @@ class Admission:
         passes_others = any(queue and min(queue.by_rank) < rank for queue in queues)
         return not passes_others or self.passes.allow(scope, need, self.headroom)
 
+    def _may_be_freed(self, segment: Segment, ledger: Ledger) -> int:
+        """By scopes that it does not outrank. What an outer scope keeps, such as an index, will stay."""
+        return ledger.borrowed + sum(
+            block.size
+            for storage, block in self._contents.devices[ledger.device].resident.items()
+            if (block.priority or 0) >= segment.priority
+            and storage.owner is not segment.scope
+            and (storage.last_node != NEVER or not segment.scope.lies_in(storage.owner))
+        )
+
     def _held_below(self, priority: int, device: int) -> int:
         """The bytes that can be spilled because only lower priorities use them."""
-        if not (self._spill and priority > self.priorities.lowest):
+        if not (self.spill and priority > self.priorities.lowest):
             return 0
         contents = self._contents
         return sum(
@@ -189,6 +218,8 @@ class Admission:
     def _promise(self, scope: Scope) -> None:
         # A scope that cannot fit anyway will spill, and must not keep the others from starting.
         promised = _still_needs(scope) if scope.started and scope.peak <= self._capacity() else 0
+        if not self.spill and scope.started and scope.oldest is not None:
+            promised = max(promised, 1)  # it may be at its peak, and yet free memory only to need it again
         self.promised += promised - scope.promised
         if scope.priority:
             self._promised_at[scope.priority] += promised - scope.promised

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from taskgraph.engine.hazards import Hazards
 from taskgraph.engine.memory.contents import Backup, Contents
-from taskgraph.graph.buffers import Storage
+from taskgraph.graph.buffers import NEVER, Storage
 from taskgraph.graph.nodes import Node
 
 
@@ -56,15 +56,18 @@ class Recovery:
     def recalled(self, skipped: Collection[Node], later: Collection[Node]) -> None:
         """Both in the order of issue. The `later` nodes will still run."""
         written = {each.storage: node.id for node in later for each in node.accesses if each.writes}
+        mixed: dict[Storage, int] = {}
+        """Those that cannot be undone, since something else writes them, by the id of the skipped node."""
         for node in reversed(list(skipped)):
             for storage in self._replaced_by(node):
                 users = self._hazards.users.get(storage)
                 if written.get(storage, 0) > node.id or (users and any(s.relayed for s in users.segments)):
                     self._contents.gone.add(storage)
+                    mixed[storage] = node.id
                 else:
                     self._undo(node, storage)
-        for node in later if self._contents.gone else ():
-            if all(each.storage.replaced_by < node.id for each in node.accesses if each.writes):
+        for node in later if mixed else ():
+            if any(each.writes and mixed.get(each.storage, NEVER) < node.id for each in node.accesses):
                 self.replaced_in_place(node)
 
     def _replaced_by(self, node: Node) -> list[Storage]:

@@ -93,7 +93,7 @@ class Residency:
                     device.memory_allocations += 1
                 if block is None:
                     if ledger.ceiling == ceiling:
-                        return Delay.SHORT  # until the blocks in its way can be destroyed
+                        return Delay.BUSY  # until the blocks in its way can be destroyed
                     break
                 if replaced := absent.pop(storage):
                     self.recovery.before_replacing(node, storage)
@@ -131,8 +131,8 @@ class Residency:
         """A program that has to spill does so early, which leaves room for staging."""
         contents, ledger = self.contents, device.ledger
         if ledger.live + need > ledger.capacity * BUFFER_SHARE and not device.staging.tighten():
-            return Delay.SHORT
-        early = self.admission.must_spill(node.owner)
+            return Delay.BUSY
+        early = self.admission.must_spill(node.segment)
         if not self.spill or ledger.live + need <= ledger.capacity * (BUFFER_SHARE if early else 1):
             return None
         goal = ledger.capacity * (_SPILL_DOWN_TO if early else 1)
