@@ -18,7 +18,7 @@ import zarr
 import taskgraph as tg
 from benchmarks.harness import SOFTWARE, MiB, at_most, has, race, ratio, resident_mib, show
 from examples.volume import Statistics, analyse, spots
-from taskgraph.driver.workers import cores
+from taskgraph.host.machine import cores
 from taskgraph.tiles.local_zarr import OnThisThread
 from taskgraph.tiles.reuse import ReusedArrays
 

@@ -15,7 +15,7 @@ from taskgraph.api.plans import Plan
 from taskgraph.api.streams import Stream
 from taskgraph.api.window import Options
 from taskgraph.driver.checks import PLACEHOLDER_OUTSIDE_GRAPH
-from taskgraph.driver.payloads import Gathered, gathered_in, pending
+from taskgraph.driver.payloads import Gathered, pending
 from taskgraph.driver.runs import declare_run
 from taskgraph.errors import UsageError
 from taskgraph.graph.buffers import Buffer, Input, Output, access_of
@@ -68,8 +68,9 @@ class Composites(Lifetime):
         if runner.tilings:
             (signature := plan.signature).check_names(inputs, outputs)
             arrays = [(a, writes) for some, writes in signature.given_arrays(inputs, outputs) for a in some]
+            arrays = [(a, writes and a.flags.writeable) for a, writes in arrays + signature.arrays]
             accesses = signature.given_accesses(inputs, outputs)
-            earlier = [*earlier, *tiling.to_follow(runner, self._owner, accesses, arrays + signature.arrays)]
+            earlier = [*earlier, *tiling.to_follow(runner, self._owner, accesses, arrays)]
         next(self._count)
         end = pending(Run(name, caller(), ()), self._owner, earlier)
         return Event(runner, end, declare_run(runner, plan, inputs, outputs, end))
@@ -77,8 +78,7 @@ class Composites(Lifetime):
     def gather(self, events: Any) -> Event:
         """For a list, tuple or dict of events: an event of the same container, with their results."""
         found, assemble = take_apart(events, "gather takes")
-        earlier, results = self._nodes(found), [event._result for event in found]
-        result = Gathered([*earlier, *gathered_in(results)], results, assemble, [])
+        result = Gathered(earlier := self._nodes(found), [event._result for event in found], assemble)
         return self._declare(Gather(None, caller(), ()), earlier, None, result)
 
     def map(
@@ -103,7 +103,7 @@ class Composites(Lifetime):
         self._check_open()
         new_scope = partial(self.scope, priority=checked_priority(priority))
         options = Options(ahead, ordered, return_exceptions, concurrent_io)
-        return Stream(self._runner, new_scope, function, items, options, progress)
+        return Stream(self._runner, self._owner, new_scope, function, items, options, progress)
 
     def map_tiles(
         self,

@@ -89,7 +89,7 @@ class Declaring(Verbs[Event]):
         accesses, runner = self._use(buffer, True, True), self._runner
         self._check_node(begin := pending(nodes.Loan(None, origin, accesses, begins=True), self._owner))
         begin.after = self._tilings_before(begin)
-        end = pending(nodes.Loan("return", origin, accesses, begins=False), self._owner, [returned._node])
+        end = pending(nodes.Loan("return", origin, accesses, False, begin), self._owner, [returned._node])
         begun = Event(runner, begin, lent := Later())
         runner.tables.payloads[begin] = lent
         runner.put(partial(runner.engine.declare, [begin, end]))  # both or neither

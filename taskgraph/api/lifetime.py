@@ -27,6 +27,9 @@ class Lifetime(Declaring):
         runner = self._runner
         for tiles in tiling.within(runner, self._owner):
             tiles.cancel()
+        for window in [each() for each in runner.streams.keyrefs()]:
+            if window is not None and window.owner.lies_in(self._owner):
+                window.interrupt()
         runner.do(runner.engine.drop, self._owner)
         runner.catch_up()
 
@@ -97,7 +100,7 @@ class Lifetime(Declaring):
 
     def _ends_of_tilings(self) -> list[Node]:
         """To wait for these spares declaring all their tiles at once."""
-        if ends := [tiles.event._node for tiles in tiling.within(self._runner, self._owner)]:
+        if ends := tiling.ends_within(self._runner, self._owner):
             self._runner.check_may_wait()
         return ends
 

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from taskgraph.api import tiling
 from taskgraph.api.scope import Scope
 from taskgraph.backends.adapter import Adapter
+from taskgraph.backends.webgpu.loading import prepare_for_wgpu
 from taskgraph.driver.driver import Driver
 from taskgraph.driver.host_memory import HostMemory, machine_memory
 from taskgraph.errors import UsageError
@@ -26,6 +27,7 @@ from taskgraph.units import parse_limit, parse_size
 
 def devices() -> list[Adapter]:
     """The adapters on this machine, the best first."""
+    prepare_for_wgpu()
     from taskgraph.backends.webgpu import adapters  # loads wgpu, which graphs and plans do without
 
     return adapters.devices()
@@ -53,6 +55,7 @@ class Scheduler(Scope):
         host_limit: int | str | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
     ) -> None:
+        prepare_for_wgpu()
         from taskgraph.backends.webgpu.device import WebGpuDevice
 
         limit, host = parse_limit(memory_limit), _host_memory(host_limit, spill_dir)

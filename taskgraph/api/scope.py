@@ -44,6 +44,8 @@ class Scope(Signatures["Scope"]):
         state = segments.Scope(self._owner.family, self._owner, checked_priority(priority))
         if name is not None:
             state.name = str(name)
+        if self._owner.last_of_stream is not None:
+            state.last_of_stream = self._owner.last_of_stream
         return Scope(self._runner, state, self)
 
     def event(self, *, name: str | None = None) -> UserEvent:
@@ -62,8 +64,13 @@ class Scope(Signatures["Scope"]):
     def ping(self) -> Event[None]:
         """A tiny round trip on each device, ahead of other work. It fails with `DeviceLostError`."""
         origin, devices = caller(), range(len(self._runner.adapters))
-        pings = [self._declare(Ping(f"ping device {each}", origin, (), each), ()) for each in devices]
-        return self._declare(Gather("ping", origin, ()), self._nodes(pings)) if pings[1:] else pings[0]
+        if len(devices) == 1:
+            return self._declare(Ping(None, origin, (), 0), ())
+        # In a scope that nobody waits for, so that several lost devices still are one failure.
+        inner = self.scope()._owner
+        pings = [pending(Ping(f"device {each}", origin, (), each), inner) for each in devices]
+        self._runner.put(partial(self._runner.engine.declare, pings))
+        return self._declare(Gather("ping", origin, ()), pings)
 
     def trace(self, per_kernel: bool = False) -> Tracing:
         """`with` or `async with` it to record the nodes declared meanwhile, in this scope and those inside.
@@ -71,7 +78,12 @@ class Scope(Signatures["Scope"]):
         By default the schedule is left alone, and whole submissions are timed. `per_kernel=True`
         submits and times each kernel by itself, which ends the overlap.
         """
-        return Tracing(self._runner, self._owner, per_kernel)
+        return Tracing(
+            self._runner,
+            self._owner,
+            per_kernel,
+            tilings=partial(tiling.ends_within, self._runner, self._owner),
+        )
 
     def lend(self, buffer: Buffer) -> Loan:
         """`with` or `async with` it for the buffer's `wgpu.GPUBuffer`, once earlier nodes are done."""

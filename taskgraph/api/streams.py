@@ -15,6 +15,7 @@ from taskgraph.api.window import ItemScope, Options, Window
 from taskgraph.driver.loops import running_loop
 from taskgraph.driver.runner import Runner
 from taskgraph.driver.waits import settled
+from taskgraph.engine import segments
 from taskgraph.errors import UsageError
 from taskgraph.graph.nodes import Join
 
@@ -25,6 +26,7 @@ class Stream(Generic[T_co]):
     def __init__(
         self,
         runner: Runner,
+        owner: segments.Scope,
         new_scope: Callable[[], ItemScope],
         function: Callable[[Any, Any], Any] | Graph | Plan,
         items: Iterable[Any] | AsyncIterable[Any],
@@ -47,7 +49,7 @@ class Stream(Generic[T_co]):
                 f"map takes a plain or async iterable of items, not {type(items).__name__}"
             ) from None
         self._bar = progress_bar(len(items) if isinstance(items, Sized) else None, "it") if progress else None
-        self._runner, self._window = runner, Window(runner, new_scope, function, options)
+        self._runner, self._window = runner, Window(runner, owner, new_scope, function, options)
 
     def __iter__(self) -> Iterator[T_co]:
         return self

@@ -28,13 +28,14 @@ from taskgraph.engine import segments
 from taskgraph.engine.failures import Failure
 from taskgraph.errors import Cancelled, TaskGraphError, UsageError, WaitTimeoutError
 from taskgraph.graph.buffers import Access
-from taskgraph.graph.nodes import Fetch, Fill, Node, Signal, Step, Transfer
+from taskgraph.graph.nodes import Fetch, Fill, Join, Node, Signal, Step, Transfer
 from taskgraph.graph.origin import calling_from
 from taskgraph.host.arrays import Array
 from taskgraph.tiles.blocks import BlockSizes
 from taskgraph.tiles.grid import Place
 from taskgraph.tiles.job import Job
 from taskgraph.tiles.uses import Uses
+from taskgraph.units import UNLIMITED
 
 logger = logging.getLogger("taskgraph")
 
@@ -80,14 +81,26 @@ class Tiling:
         self._end = scope.event(name="map_tiles")
         self._from_the_call = calling_from(self._end._node.origin)
         self.event = Event(runner, self._end._node, self._end._result)
+        self.over = pending(
+            Join("map_tiles", self._end._node.origin, (), leaving=UNLIMITED),
+            self._scope._owner,
+            [self._end._node],
+        )
+        """It ends with the event, but never fails: for calls that only overwrite what the tiles read."""
+        self._scope._owner.last_of_stream = None  # tiles are declared later than a stream's next items
 
     def start(self, scope: TilingScope, after: list[Event]) -> None:
         others = running(self._runner)
-        after = after + [other.event for other in others if self._job.must_follow(other._job)]
+        for other in others:
+            if self._job.uses_outs_of(other._job):
+                after = [*after, other.event]
+            elif self._job.overwrites_sources_of(other._job):
+                after = [*after, Event(self._runner, other.over)]
         try:
             self._scope.__enter__()
             scope.host(_nothing, after=self._end, name="map_tiles")  # waits and cancellation count this
             self._runner.do(self._runner.engine.stands_for, self._end._node, self._scope._owner)
+            self._runner.put(self.over)
             gate = self._scope.scope().__enter__()
             self._opened = gate.host(_nothing, after=after, name="start of map_tiles")
             self._runner.tilings[self] = None
@@ -124,6 +137,12 @@ class Tiling:
                 return False
         self.declare_rest()
         return True
+
+    def writes_any(self, accesses: Sequence[Access], arrays: Touched) -> bool:
+        written = self.uses.written_by_tiles()
+        return any(each.storage in written for each in accesses) or any(
+            self._has_array(a, False) for a, _ in arrays
+        )
 
     def _has_array(self, array: Array, writes: bool) -> bool:
         stores = self._job.outs + self._job.sources * writes
@@ -292,6 +311,10 @@ def within(runner: Runner, scope: segments.Scope) -> list[Tiling]:
     return [tiling for tiling in running(runner) if tiling.owner.lies_in(scope)]
 
 
+def ends_within(runner: Runner, scope: segments.Scope) -> list[Node]:
+    return [tiling.event._node for tiling in within(runner, scope)]
+
+
 def to_follow(
     runner: Runner, owner: segments.Scope, accesses: Sequence[Access], arrays: Touched
 ) -> list[Node]:
@@ -302,7 +325,7 @@ def to_follow(
             tiling.uses.add_tiles_node(accesses)
             return ends + tiling.gates
         if tiling.precedes(owner, accesses, arrays):
-            ends.append(tiling.event._node)
+            ends.append(tiling.event._node if tiling.writes_any(accesses, arrays) else tiling.over)
     return ends
 
 

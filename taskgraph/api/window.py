@@ -69,6 +69,7 @@ class Window:
     def __init__(
         self,
         runner: Runner,
+        owner: segments.Scope,
         new_scope: Callable[[], ItemScope],
         function: Callable[[Any, Any], Any],
         options: Options,
@@ -86,6 +87,8 @@ class Window:
         """Of the source or the function. Raised in its turn, after the results before it."""
         self.on_room: Callable[[], object] = _nothing
         self.stop_feeding: Callable[[], object] = _nothing
+        self.owner, self._is_interrupted = owner, False
+        runner.streams[self] = None
 
     @property
     def wants_more(self) -> bool:
@@ -156,7 +159,7 @@ class Window:
         try:
             return self._result_of(item, item.event)
         except Exception as error:
-            if self._returns_errors and not isinstance(error, Cancelled):  # cancel() must end the stream
+            if self._returns_errors and not (self._is_interrupted and isinstance(error, Cancelled)):
                 return error
             raise
 
@@ -169,6 +172,14 @@ class Window:
             raise
         item.scope._raise_unseen(item.left)
         return result
+
+    def interrupt(self) -> None:
+        """From any thread: its scope's work is being dropped, so pull no more."""
+        self._is_interrupted = True
+        if not self.exhausted:
+            self.error, self.exhausted = Cancelled("the rest of map was dropped: cancel() was called"), True
+            self.stop_feeding()
+            self._runner.do(self._news.announce)
 
     def cancel(self) -> list[tuple[ItemScope, Join]]:
         """Returns what must settle before the arrays of the dropped items are safe to touch."""

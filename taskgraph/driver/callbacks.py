@@ -22,7 +22,7 @@ def call_when_settled(runner: Runner, node: Node, function: Callable[[], object]
     def start() -> None:
         """Both threads may get here if the driver is just stopping."""
         try:
-            runner.start_job(unclaimed.pop())
+            runner.call_back(unclaimed.pop())
         except IndexError:
             return
 

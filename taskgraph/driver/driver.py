@@ -22,15 +22,16 @@ from taskgraph.driver.host_memory import HostMemory
 from taskgraph.driver.loops import running_loop
 from taskgraph.driver.payloads import Function, pending
 from taskgraph.driver.runner import Runner, StandsFor
-from taskgraph.driver.steps import Steps, detach_from_caller
+from taskgraph.driver.steps import MOST_THREADS, Steps, detach_from_caller
 from taskgraph.driver.transfers import call_transfer_function
 from taskgraph.driver.waiters import Waiter
-from taskgraph.driver.workers import Workers, copy_threads, cores
+from taskgraph.driver.workers import Workers, copy_threads
 from taskgraph.engine.batches import Block
 from taskgraph.errors import UsageError
 from taskgraph.graph.nodes import Compute, Host, Join, Node
 from taskgraph.graph.origin import INTERNAL
 from taskgraph.host.arrays import Array
+from taskgraph.host.machine import cores
 from taskgraph.plan.profile import DISCRETE, INTEGRATED, SOFTWARE
 from taskgraph.units import format_bytes, format_seconds
 
@@ -60,6 +61,7 @@ class Driver(Runner):
         self._devices, self._drained, self.now = backends, threading.Event(), time.perf_counter
         self._thread = threading.Thread(target=self._drive, name="taskgraph driver", daemon=True)
         self._steps, self._compilers = Steps(self.returned), Workers("compile", 4)
+        self._callbacks = Workers("callback", MOST_THREADS)  # apart, since they may wait for steps
         try:
             self._steps.workers.start()
             self._compilers.start()
@@ -112,10 +114,12 @@ class Driver(Runner):
             self._steps.start(function)
         else:
             function.variables.run(detach_from_caller, function)
-            self.start_job(partial(function.variables.run, call_transfer_function, self, function, data))
+            self._steps.workers.submit(
+                partial(function.variables.run, call_transfer_function, self, function, data)
+            )
 
-    def start_job(self, job: Callable[[], object]) -> None:
-        self._steps.workers.submit(job)
+    def call_back(self, job: Callable[[], object]) -> None:
+        self._callbacks.submit(job)
 
     def interrupt(self, node: Node) -> None:
         self._steps.interrupt(node)
@@ -224,6 +228,7 @@ class Driver(Runner):
             device.stop()
         self._compilers.stop(wait=True)
         self._steps.workers.stop(wait=False)
+        self._callbacks.stop(wait=False)
 
     def _stop(self) -> None:
         self._stop_threads()

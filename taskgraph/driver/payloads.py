@@ -46,21 +46,25 @@ class Outputs(NamedTuple):
     by_name: dict[str, Any]
 
 
-class Gathered(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Gathered:
     """The results of several events, and how to put them in their container."""
 
-    nodes: list[Node]
-    """Those of inner gathers too."""
+    nodes: Sequence[Node]
     results: list[Any]
     assemble: Callable[[list[Any]], Any]
-    assembled: list[Any]
+    assembled: list[Any] = field(default_factory=list)
     """Holds the container once it is made, so that every reader gets the same."""
 
 
 def value_of(result: Any) -> Any:
     if type(result) is Gathered:
-        if not result.assembled:
-            result.assembled.append(result.assemble(list(map(value_of, result.results))))
+        stack = [result]  # no recursion, since a loop can make a long chain of gathers
+        while stack:
+            if inner := [each for each in stack[-1].results if type(each) is Gathered and not each.assembled]:
+                stack += inner
+            elif not (last := stack.pop()).assembled:
+                last.assembled.append(last.assemble(list(map(value_of, last.results))))
         return result.assembled[0]
     if type(result) is Outputs:
         result.by_name.update({name: value_of(each) for name, each in result.by_name.items()})
@@ -69,7 +73,13 @@ def value_of(result: Any) -> Any:
 
 
 def gathered_in(results: Iterable[Any]) -> list[Node]:
-    return [node for result in results if type(result) is Gathered for node in result.nodes]
+    """The nodes behind those that are gathers, at any depth."""
+    stack, found = list(results), dict[Gathered, None]()
+    while stack:
+        if type(result := stack.pop()) is Gathered and result not in found:
+            found[result] = None
+            stack += result.results
+    return [node for each in found for node in each.nodes]
 
 
 def pending(node: N, owner: Owner, after: Sequence[Node] = ()) -> N:

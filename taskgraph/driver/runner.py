@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -66,6 +67,8 @@ class Runner(HostWork):
         """Once it has stopped, no more nodes will settle."""
         self.tilings: dict[Any, None] = {}
         """The calls of `map_tiles` that are under way, which later calls may have to follow."""
+        self.streams: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        """The calls of `map`, which `cancel` has to end."""
         self.awaiting = 0
         """Roughly, the tasks that wait for a node."""
         queues = self.engine.admission.queues
@@ -76,7 +79,7 @@ class Runner(HostWork):
     def block(self, node: Node, timeout: float | None, stands_for: StandsFor | None = None) -> bool:
         """Wait until it has settled, or the runner has stopped. Returns False on a timeout."""
 
-    def start_job(self, job: Callable[[], object]) -> None:
+    def call_back(self, job: Callable[[], object]) -> None:
         """From any thread: call it where it may block. It must not raise."""
         job()
 

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Awaitable, Callable
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import anyio
@@ -27,7 +28,8 @@ Returned = Callable[[Function, Any, BaseException | None], None]
 AsyncCall = Callable[[], Awaitable[Any]]
 
 # Steps may block, and a blocked one must not hold up the others.
-_MOST_THREADS = 512
+MOST_THREADS = 512
+_MOST_SEARCHED, _MOST_OF_ONE = 1024, 32  # values, among a failed step's arguments and inside them
 
 current_step: ContextVar[weakref.ref[Function] | None] = ContextVar("taskgraph step", default=None)
 """Weak, or a step would be kept by the context of each step that it declares."""
@@ -36,7 +38,7 @@ current_step: ContextVar[weakref.ref[Function] | None] = ContextVar("taskgraph s
 class Steps:
     def __init__(self, returned: Returned) -> None:
         self._returned = returned
-        self.workers = Workers("step", _MOST_THREADS)
+        self.workers = Workers("step", MOST_THREADS)
         self._async: dict[Node, tuple[Loop, anyio.CancelScope | None]] = {}
 
     def start(self, step: Function) -> None:
@@ -111,16 +113,16 @@ def detach_from_caller(function: Function | None) -> None:
 
 def _with_advice(error: BaseException, step: Function) -> BaseException:
     assert isinstance(step.given, Host)
-    for argument in step.given.arguments if isinstance(error, Exception) else ():
-        items = argument.values() if isinstance(argument, dict) else argument
-        if isinstance(argument, list | tuple | dict) and any(
-            isinstance(each, Handle) for each in list(items)
-        ):
+    values = [each for each in step.given.arguments if type(each) is not ResultOf]
+    for value in islice(values, _MOST_SEARCHED) if isinstance(error, Exception) else ():  # it grows meanwhile
+        if isinstance(value, Handle):
             error.add_note(
-                f"The step was given a {type(argument).__name__} of events, which is passed as it is. "
+                "The step was given events inside a list, tuple or dict, which is passed as it is. "
                 "To pass their results, give it gather(events)."
             )
             break
+        if isinstance(value, list | tuple | dict):
+            values += islice(value.values() if isinstance(value, dict) else value, _MOST_OF_ONE)
     return error
 
 

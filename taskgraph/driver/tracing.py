@@ -1,6 +1,7 @@
 """The block inside which nodes are traced."""
 
 import weakref
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from taskgraph.driver.payloads import pending
@@ -19,11 +20,20 @@ class Tracing:
 
     _recording: Recording | None = None
 
-    def __init__(self, runner: Runner, scope: Scope, per_kernel: bool, simulated: bool = False) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        scope: Scope,
+        per_kernel: bool,
+        simulated: bool = False,
+        tilings: Callable[[], list[Node]] = list,
+    ) -> None:
+        """`tilings` gives the ends of the scope's calls of `map_tiles`, which have nodes yet to declare."""
+        self._tilings = tilings
         self._runner, self._scope, self._per_kernel, self._simulated = runner, scope, per_kernel, simulated
 
     def __enter__(self) -> Trace:
-        runner = self._runner
+        runner, self._earlier_tilings = self._runner, self._tilings()
         with runner.lock:
             if runner.unusable or (self._recording and not self._recording.is_over):
                 raise UsageError(runner.unusable or "this block is running already: call trace() for each")
@@ -46,22 +56,25 @@ class Tracing:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None:
-                block_on(self._runner, self._end())
+                for node in self._to_wait_for():
+                    block_on(self._runner, node)
         finally:
             self._finish()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None:
-                await settled(self._runner, self._end())
+                for node in self._to_wait_for():
+                    await settled(self._runner, node)
         finally:
             self._finish()
 
-    def _end(self) -> Node:
+    def _to_wait_for(self) -> Iterator[Node]:
+        yield from (each for each in self._tilings() if each not in self._earlier_tilings)
         runner, end = self._runner, pending(Join("trace", caller(), ()), self._scope)
         assert self._recording is not None
         runner.do(_await_nodes, runner, self._recording, end)
-        return end
+        yield end
 
     def _finish(self) -> None:
         runner, recording = self._runner, self._recording

@@ -4,15 +4,12 @@ They are daemons, unlike those of `ThreadPoolExecutor`, so a step that never ret
 the interpreter from exiting.
 """
 
-import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from taskgraph.host.machine import cores
 
 
 def copy_threads() -> int:

@@ -93,7 +93,7 @@ class Engine:
 
     def drop(self, scope: Scope) -> None:
         """The same for a scope that stays open, and may have buffers on loan."""
-        self._cancel(scope, "cancel() was called", keep_loans=True)
+        self._cancel(scope, "cancel() was called", stays_open=True)
 
     def stands_for(self, signal: Signal, work: Scope) -> None:
         """That scope brings the event about, and so inherits from what waits for it from now on."""
@@ -170,7 +170,7 @@ class Engine:
     def lost(self, index: int, error: Exception) -> None:
         if (lost := self.devices[index]).lost is None:
             lost.lost = error
-            self._recall(lambda node, device, _: lost.failure(node) if device == index else None)
+            self._recall(lambda node, device, *_: lost.failure(node) if device == index else None)
 
     def refused(self, key: str, devices: frozenset[int]) -> None:
         """These devices cannot run the kernel."""
@@ -267,12 +267,14 @@ class Engine:
         segment.move("wake")
         self._turns.offer(segment)
 
-    def _cancel(self, scope: Scope, why: str, keep_loans: bool = False) -> list[Node]:
+    def _cancel(self, scope: Scope, why: str, stays_open: bool = False) -> list[Node]:
         """Drop what is not submitted, and downloads even then. Returns the transfer functions under way."""
         segments, running = list(scope.segments), []
 
-        def verdict(node: Node, device: int, submitted: bool) -> Failure | None:
-            is_dropped = node.segment in scope.segments and (not submitted or type(node) is Fetch)
+        def verdict(node: Node, device: int, has_begun: bool, is_submitted: bool) -> Failure | None:
+            # A scope that is being left must let go of its arrays, so it cannot finish a long upload.
+            goes_on = (is_submitted or (has_begun and stays_open)) and type(node) is not Fetch
+            is_dropped = node.segment in scope.segments and not goes_on
             return Failure(Cancelled, f"was dropped: {why}", node) if is_dropped else None
 
         if any(segment.next > segment.first for segment in segments):
@@ -286,7 +288,7 @@ class Engine:
                 segment.state is ISSUED and segment.nodes[0].has_function and type(segment.nodes[0]) is Fetch
             )
             for node in segment.nodes if segment.state is CALLING or has_yet_to_call else segment.unissued:
-                if keep_loans and type(node) is Loan and not node.begins:
+                if stays_open and type(node) is Loan and node.must_end:
                     continue
                 if type(node) not in (Free, Recover):
                     self.flow.fail(node, Failure(Cancelled, f"was dropped: {why}", node))

@@ -103,9 +103,12 @@ class Line:
         self.use(block, True)
         section.append(operation)
 
-    def upload(self, tag: int, region: Region, block: Block, start: int, nbytes: int, skip: int = 0) -> Draft:
-        """Returns the last batch that reads the array. `skip` is how many of its bytes come before these."""
-        done, batch = 0, self.batch
+    def upload(
+        self, tag: int, region: Region, block: Block, start: int, nbytes: int, skip: int = 0
+    ) -> tuple[Draft, Draft]:
+        """Returns the first and the last batch that read the array. `skip` of its bytes come first."""
+        done = 0
+        batch = began = self.batch
         while done < nbytes:
             first, left, early = start + done, nbytes - done, self.previous
             slot = early and self._early_slot(early, block, left + first % 4)
@@ -122,9 +125,9 @@ class Line:
                 self.write(block, (MOVE, tag, slot.block, room[0], block, first, room[1]))
             at, count = room
             batch.fills.append((tag, slot.block, at, region, skip + done, count))
-            done += count
+            began, done = began if done else batch, done + count
             self.batch.host_seconds += count / self._upload_rate
-        return batch
+        return began, batch
 
     def download(
         self, tag: int, region: Region, block: Block, start: int, nbytes: int, skip: int = 0

@@ -9,14 +9,13 @@ from taskgraph.engine.batches import KERNEL, MOVE, PAINT, Block
 from taskgraph.engine.devices import Device
 from taskgraph.engine.failures import Failure
 from taskgraph.engine.memory.admission import Delay
-from taskgraph.engine.memory.contents import Backup, fault_in
+from taskgraph.engine.memory.contents import Backup
 from taskgraph.engine.memory.residency import Obstacle, Residency, host_is_full, park
 from taskgraph.engine.packing import Packing
 from taskgraph.engine.placing import Placing
 from taskgraph.engine.protocol import Outside
 from taskgraph.engine.segments import Segment
 from taskgraph.engine.staging import LONG_TRANSFER
-from taskgraph.errors import NodeError
 from taskgraph.graph.buffers import Access
 from taskgraph.graph.grids import MOST_ALONG_AN_AXIS, fold
 from taskgraph.graph.nodes import Compute, Copy, Fetch, Fill, Free, Loan, Node, Recover, Send
@@ -29,7 +28,7 @@ class Operations:
     def __init__(self, residency: Residency, placing: Placing | None, costs: Costs, outside: Outside) -> None:
         self._bring, self._contents, self._outside = residency.bring, residency.contents, outside
         self.placing, self.costs, self._packing = placing, costs, Packing(residency)
-        self.functions_running = 0
+        self._recovery, self.functions_running = residency.recovery, 0
         self.by_kind: dict[type, Callable[[Any, Device], Obstacle]] = {
             Compute: self._compute,
             Send: self._send,
@@ -144,10 +143,15 @@ class Operations:
             line.add_staging(line.batch, segment.staging)
             line.write(block, (MOVE, node.id, segment.staging, start % 4, block, start, nbytes))
         elif access.layout is not None:
+            first = line.batch
             if obstacle := self._packing.send(node, region, device):
                 return obstacle
+            if first is not line.batch:
+                self._recovery.note_beginning(node, first)
         else:
-            last = line.upload(node.id, region, block, start, nbytes)
+            first, last = line.upload(node.id, region, block, start, nbytes)
+            if first is not last:
+                self._recovery.note_beginning(node, first)
             if region.sample is not None and not segment.awaits_writer:
                 last.checks.append((node.id, region))
             if node.lasts_until and access.replaces:
@@ -205,8 +209,14 @@ class Operations:
         origin = device if self.placing is None or node.has_gaps else self.placing.source_device(node, device)
         if origin is not device or segment.region is not None or segment.relayed:
             return self._relay(node, segment, origin, device)
-        if obstacle := self._bring(node, node.accesses, device) or self._packing.copy(node, device):
+        if obstacle := self._bring(node, node.accesses, device):
             return obstacle
+        device.line.close_if_full()
+        first = device.line.batch
+        if obstacle := self._packing.copy(node, device):
+            return obstacle
+        if first is not device.line.batch:
+            self._recovery.note_beginning(node, first)
         self._pad(node, device)
         return None
 
@@ -219,7 +229,10 @@ class Operations:
             if obstacle := self._bring(node, [replace(target, reads=segment.relayed > 0)], device):
                 return obstacle
             nbytes, block = segment.region.form.nbytes, device.resident[target.storage]
-            device.line.upload(node.id, segment.region, block, target.start + segment.relayed, nbytes)
+            first, _ = device.line.upload(
+                node.id, segment.region, block, target.start + segment.relayed, nbytes
+            )
+            self._recovery.note_beginning(node, first)
             segment.region, segment.relayed = None, segment.relayed + nbytes
             if segment.relayed == source.nbytes:
                 self._pad(node, device)
@@ -262,19 +275,9 @@ class Operations:
         return obstacle
 
     def _recover(self, node: Recover, device: Device) -> Obstacle:
-        """It waits for earlier uses to end, since until then they could be recalled."""
-        contents, storage = self._contents, node.accesses[0].storage
-        batches: list[Any] = [each.resident[storage].batch for each in contents.holders(storage)]
-        batches += [contents.backups[storage].batch] if storage in contents.backups else []
-        if batch := next((each for each in batches if each and not each.finished), None):
-            return park(node.segment, batch, contents.devices[batch.device])
-        if storage in contents.gone and fault_in(contents.faults, node.accesses, node):
-            reason = (
-                f"failed: the content of {storage} was given up to make room, since a node that did not run "
-                "was to overwrite all of it. Overwrite it with copy_in, copy or fill"
-            )
-            return Failure(NodeError, reason, node)
-        return None
+        if (batch := self._recovery.unfinished_use(node.accesses[0].storage)) is not None:
+            return park(node.segment, batch, self._contents.devices[batch.device])
+        return self._recovery.refusal(node)
 
     def _pad(self, node: Node, device: Device) -> None:
         """Overwriting a buffer's end also zeroes the rest of its last word, which kernels can see."""

@@ -34,7 +34,7 @@ class Packing:
             return obstacle
         packed, block = device.resident[temporary], device.resident[access.storage]
         for piece in _packed_runs(access).reverse().cut(lambda piece: piece.nbytes <= packed.size):
-            batch = line.upload(node.id, region, packed, 0, piece.nbytes, piece.source)
+            _, batch = line.upload(node.id, region, packed, 0, piece.nbytes, piece.source)
             is_last = piece.source + piece.nbytes == access.nbytes
             if is_last and region.sample is not None and not node.segment.awaits_writer:
                 batch.checks.append((node.id, region))

@@ -5,6 +5,7 @@ can be found and skipped too. Blocks stay where they were put, since skipping wo
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from taskgraph.engine.batches import Part
 from taskgraph.engine.devices import Device
@@ -16,8 +17,8 @@ from taskgraph.engine.segments import Segment
 from taskgraph.graph.nodes import Compute, Fetch, Free, Node, Recover, Send
 from taskgraph.graph.ranges import Ranges
 
-Verdict = Callable[[Node, int, bool], Failure | None]
-"""Why a node fails, if it does, given its device and whether it is submitted."""
+Verdict = Callable[[Node, int, bool, bool], Failure | None]
+"""Why a node fails, if it does, given its device and whether its first and its last batch are submitted."""
 Among = list[Segment] | None
 """The only segments that a verdict can fail, if that is known."""
 
@@ -34,7 +35,13 @@ def recall(flow: Flow, contents: Contents, recovery: Recovery, verdict: Verdict,
         for node in nodes:
             failure, uses = None, [(spoiled[node.id >= a.storage.replaced_by], [a]) for a in node.accesses]
             if type(node) not in (Free, Recover) and node not in node.segment.failures:
-                failure = verdict(node, batch.device, batch.number <= submitted[batch.device][batch.express])
+                batches: tuple[Any, Any] = (node.segment.began or {}).get(node, batch), batch
+                has_begun, is_submitted = (
+                    each.number <= submitted[each.device][each.express] for each in batches
+                )
+                failure = verdict(node, batch.device, has_begun, is_submitted)
+                if failure is not None and has_begun and not is_submitted:
+                    recovery.cut_short(node)
                 if failure is None and skipped:
                     causes = (skipped[each].inherited_by(node) for each in node.after if each in skipped)
                     faulted = (fault_in(faults, accesses, node) for faults, accesses in uses)

@@ -43,6 +43,8 @@ class Segment:
     """Of a user event: the scope whose work brings it about."""
     shares: dict[Node, Region] | None = None
     """The host array for which it depends on that node."""
+    began: dict[Node, Batch] | None = None
+    """The first batch of a node that writes its buffer in several."""
     before: dict[Node, Any] | None = None
     """What the buffer that this node replaces held; see memory/recovery.py."""
 
@@ -54,6 +56,7 @@ class Segment:
     """Its neighbours among those of its scope that are not yet issued."""
     growth = passed_by = 0
     """It leaves `growth` bytes allocated, with those of the later ones that have passed it."""
+    parked_for: Batch | None = None
     cannot_fit = False
     """Other scopes' buffers that it uses are more than the devices hold."""
     early_growth = 0

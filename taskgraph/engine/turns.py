@@ -1,14 +1,11 @@
-"""Which ready segment is issued next: scopes take turns by rank, and within one the oldest goes first."""
+"""Which ready segment is issued next: scopes take turns, and within one the oldest goes first."""
 
 from heapq import heappop, heappush
 
 from taskgraph.engine.issuing import Issuer
 from taskgraph.engine.memory.admission import Delay
+from taskgraph.engine.ranking import TurnsByRank
 from taskgraph.engine.segments import Scope, Segment
-
-_SHARE_OF_LOWER = 1 / 7  # of the time that the highest rank takes
-_SHORTEST_TURN = 2e-5  # seconds; the engine's own time, for a turn that costs the device nothing
-_LEAST_PATIENCE = 0.1  # seconds of the device's time
 
 
 class Turns:
@@ -18,10 +15,7 @@ class Turns:
         self._turns = self._queues[Delay.TURN]
         self._for_memory = self._queues[Delay.SHORT], self._queues[Delay.NEW]
         self.delays: dict[Scope, Delay] = {}
-        self._owed = 0.0
-        """The seconds of the device's time that the lower ranks are owed."""
-        self._overdue: Scope | None = None
-        self._patient_since = 0.0
+        self._by_rank = TurnsByRank(issuer, self.delays, self._take_turn)
 
     def try_now(self, segment: Segment) -> Delay | None:
         """Issue a segment that has nothing ready ahead of it, without waiting for a turn."""
@@ -61,9 +55,7 @@ class Turns:
     def take_one(self) -> bool:
         """Give a scope its turn. Returns False if none can use one."""
         if self._priorities.differ:
-            if (overdue := self._find_overdue()) is not None:
-                return self._take_overdue(overdue)
-            return self._take_for_memory() or self._take_by_rank()
+            return self._by_rank.take_one()
         if self._issuer.is_full():
             return False
         for queue in self._for_memory:
@@ -80,76 +72,6 @@ class Turns:
         moved = any(map(self._force, (Delay.SHORT, Delay.PASSING, Delay.NEW)))
         self._admission.forced = False
         return moved
-
-    def _find_overdue(self) -> Scope | None:
-        """A scope that higher priorities have kept out of memory far longer than spills would take."""
-        (short, new), devices, highest = self._for_memory, self._issuer.devices, self._priorities.highest
-        if self._overdue in short or self._overdue in new:
-            return self._overdue
-        self._overdue, now = None, sum(device.total_execution_time for device in devices)
-        if (scope := short.longest_below(highest) or new.longest_below(highest)) is not None:
-            moving = (
-                4 * scope.peak / devices[0].tuning.profile.upload_rate
-            )  # its bytes and others', both ways
-            if now - self._patient_since < max(moving / _SHARE_OF_LOWER, _LEAST_PATIENCE):
-                return None
-            self._overdue = scope if self._admission.is_kept_out(scope) else None
-        self._patient_since = now
-        return self._overdue
-
-    def _take_overdue(self, scope: Scope) -> bool:
-        """It may spill them. No other has a turn until it has moved, or that would take the room again."""
-        self._admission.forced = True
-        has_moved = self._take_turn(scope)
-        self._admission.forced = False
-        if is_over := has_moved or not any(device.is_busy for device in self._issuer.devices):
-            self._overdue = None
-        return is_over
-
-    def _take_for_memory(self) -> bool:
-        admission, (short, new) = self._admission, self._for_memory
-        if admission.passes.are_used_up and new and not self._issuer.is_full():
-            rank = max(new.by_rank)
-            lower = short.longest_below(rank) or new.longest_below(rank)
-            has_moved = lower is not None and self._take_turn(lower)
-            admission.passes.after_a_try(has_moved or lower is None, rank, admission.headroom)
-            if has_moved:
-                return True
-        return any(queue and self._take_if_there_is_room(queue.first()) for queue in self._for_memory)
-
-    def _take_by_rank(self) -> bool:
-        turns, short = self._turns, self._queues[Delay.SHORT]
-        if not turns:
-            return False
-        # The turns of lower ranks would keep the blocks busy that a higher one waits for.
-        waiting = [
-            turns.first(),
-            *([first] if short and self.delays[first := short.first()] is Delay.BUSY else []),
-        ]
-        rank = max(scope.rank for scope in waiting)
-        if (lower := turns.longest_below(rank)) is None:
-            self._owed = 0.0
-        elif self._owed >= self._issuer.devices[0].tuning.short_batch_seconds:
-            before = self._issuer.issued_seconds()
-            if self._take_if_there_is_room(lower) is None:
-                return False
-            self._owed -= max(self._issuer.issued_seconds() - before, _SHORTEST_TURN)
-            return True
-        return waiting[0].rank == rank and self._take_if_there_is_room(waiting[0]) is not None
-
-    def _take_if_there_is_room(self, scope: Scope) -> bool | None:
-        """None if its line is full. Urgent work then waits for the express line, which is the shorter."""
-        segment, rank, issuer = scope.ready[0][1], scope.rank, self._issuer
-        segment.priority = max(segment.priority, rank)
-        express, before = self._express.is_urgent(segment), issuer.issued_seconds()
-        if (self._express if express else issuer).is_full():
-            return None
-        passes_others = bool(self._turns) and min(self._turns.by_rank) < rank == max(
-            rank, *self._turns.by_rank
-        )
-        if (has_moved := self._take_turn(scope, express)) and passes_others:
-            self._owed += max(issuer.issued_seconds() - before, _SHORTEST_TURN) * _SHARE_OF_LOWER
-        return has_moved
 
     def _force(self, delay: Delay) -> bool:
         queue, devices = self._queues[delay], self._issuer.devices
@@ -170,6 +92,8 @@ class Turns:
         before, delay = segment.next, self._issuer.issue(segment, express)
         if delay is None or delay is Delay.PARKED:
             heappop(scope.ready)
+            if delay and self._priorities.differ:
+                self._by_rank.note_parked(segment)
             if scope.promoted_for:
                 scope.promoted_for.discard(segment)
                 scope.rank = scope.rank if scope.promoted_for else scope.priority

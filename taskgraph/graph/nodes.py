@@ -245,6 +245,12 @@ class Loan(Node):
 
     kind = "lend"
     begins: bool
+    beginning: "Loan | None" = None
+
+    @property
+    def must_end(self) -> bool:
+        """Whether it ends a loan that the caller has, or will get."""
+        return not self.begins and (self.beginning is None or isinstance(self.beginning.outcome, bool))
 
 
 @dataclass(slots=True, eq=False, repr=False)

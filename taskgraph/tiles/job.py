@@ -4,7 +4,6 @@ import inspect
 import itertools
 import math
 import numbers
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from taskgraph.errors import MemoryLimitError, UsageError
 from taskgraph.graph.buffers import Buffer
 from taskgraph.graph.verbs import Handle, Verbs
 from taskgraph.host.arrays import fill_pattern
+from taskgraph.host.machine import cores
 from taskgraph.tiles.grid import BOUNDARIES, Grid, Place, Shape, shape_of, text_of
 from taskgraph.tiles.overlap import are_the_same, may_overlap
 from taskgraph.tiles.reading import ArrayReader, StoreReader, TileScope
@@ -107,9 +107,11 @@ class Job:
             if store.file is not None and store.array is not None:
                 store.file.release(view_of(store.array, place.region))
 
-    def must_follow(self, earlier: "Job") -> bool:
-        pairs = [*itertools.product(self.outs, earlier.sources + earlier.outs)]
-        return any(itertools.starmap(may_overlap, [*pairs, *itertools.product(self.sources, earlier.outs)]))
+    def uses_outs_of(self, earlier: "Job") -> bool:
+        return any(itertools.starmap(may_overlap, itertools.product(self.sources + self.outs, earlier.outs)))
+
+    def overwrites_sources_of(self, earlier: "Job") -> bool:
+        return any(itertools.starmap(may_overlap, itertools.product(self.outs, earlier.sources)))
 
     def _grid(self, chunks: Any, depth: Any, limit: int | None) -> Grid:
         shape = self.sources[0].shape
@@ -153,9 +155,7 @@ class Job:
             return _AHEAD_A_DEVICE * devices
         # One is read, one is on each device, one is written, and one waits. But a tile is read or written by
         # one thread, so if a store allows several calls at once, it takes many to keep the cores busy.
-        useful = (
-            max((os.cpu_count() or 1) + 2, 8) if any(each.is_thread_safe for each in stores) else 3 + devices
-        )
+        useful = max(cores() + 2, 8) if any(each.is_thread_safe for each in stores) else 3 + devices
         fitting = _HOST_BYTES // max(self.grid.largest * sum(each.dtype.itemsize for each in stores), 1)
         return max(min(useful, _MOST_AHEAD, fitting), 3)
 

@@ -191,7 +191,6 @@ def test_an_open_loan_stays_valid(scheduler, scope):
 
 
 @pytest.mark.anyio
-@pytest.mark.xfail(strict=True, reason="the loan's end is kept, and fails")
 async def test_a_loan_that_has_yet_to_begin_is_dropped(scheduler):
     x = scheduler.upload(ramp(4))
     await scheduler.wait()
@@ -227,7 +226,6 @@ def test_it_ends_a_stream(scheduler, scope, ordered, return_exceptions):
     assert not scheduler.memory()
 
 
-@pytest.mark.xfail(strict=True, reason="cancel does not tell streams")
 def test_it_ends_a_stream_whose_consumer_is_behind(scope):
     """Whether a stream ends must not depend on how far the device has got."""
     results = scope.map(lambda item, number: item.host(int, number), range(100), ahead=4)
@@ -394,7 +392,7 @@ def test_a_new_buffer_that_was_never_written_recovers_as_zeros(gpu, how, nbytes)
 
 @pytest.mark.parametrize(
     "old",
-    [0, pytest.param(1, marks=pytest.mark.xfail(strict=True, reason="the pieces that were submitted stay"))],
+    [0, 1],
 )
 def test_an_upload_of_many_pieces_counts_as_run_or_as_not_run(old):
     with tg.Scheduler(memory_limit="4MiB") as gpu:

@@ -77,7 +77,7 @@ def test_thousands_of_events(scheduler):
 
 @pytest.mark.parametrize(
     "depth",
-    [50, pytest.param(1100, marks=pytest.mark.xfail(strict=True, reason="recursion on the driver's thread"))],
+    [50, 1100],
 )
 def test_a_gather_of_a_gather_and_so_on(depth):
     with tg.Scheduler() as gpu:
@@ -159,9 +159,7 @@ def test_what_is_no_container_of_its_events_is_refused(scheduler):
         lambda a: (a, a),
         lambda a: {"a": a},
         lambda a: [a] * 100,
-        pytest.param(
-            lambda a: [[a], [a]], marks=pytest.mark.xfail(strict=True, reason="only one level is searched")
-        ),
+        lambda a: [[a], [a]],
     ],
     ids=["list", "tuple", "dict", "long", "nested"],
 )

@@ -91,10 +91,7 @@ def test_it_goes_to_each_device():
         [True],
         [True, False],
         [False, True],
-        pytest.param(
-            [True, True],
-            marks=pytest.mark.xfail(strict=True, reason="the second device's failure stays unseen"),
-        ),
+        [True, True],
     ],
     ids=str,
 )

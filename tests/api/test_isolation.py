@@ -343,7 +343,6 @@ def test_a_cancelled_map_tiles_does_not_reach_the_readers_of_its_source(schedule
 
 
 @pytest.mark.parametrize("as_input", [False, True], ids=["constant", "input"])
-@pytest.mark.xfail(strict=True, reason="a plan's read-only arrays count as written for map_tiles")
 def test_nor_a_plan_whose_step_reads_its_source(scheduler, as_input):
     table, graph, totals = frozen(ramp(8)), tg.Graph(), []
     graph.host(lambda table: totals.append(total(table)), graph.input("table") if as_input else table)
@@ -356,7 +355,6 @@ def test_nor_a_plan_whose_step_reads_its_source(scheduler, as_input):
 
 
 @pytest.mark.parametrize("shared", ["array", "buffer"])
-@pytest.mark.xfail(strict=True, reason="the edge to the end of map_tiles always carries failure")
 def test_nor_a_later_writer_of_what_it_only_reads(scheduler, shared):
     """As when the index is swapped while a bulk job that searches it is given up."""
     source, weights = ramp(8), scheduler.upload(ramp(2))

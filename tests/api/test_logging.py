@@ -102,7 +102,6 @@ assert wgpu.logger.level == logger.level == logging.ERROR and handler in wgpu.lo
     ],
     ids=["getLogger", "dictConfig"],
 )
-@pytest.mark.xfail(strict=True, reason="the native executor's package is imported before the logger is made")
 def test_the_program_may_set_up_wgpus_logger_first(setup, first_use):
     command = [sys.executable, "-c", PROGRAM.format(setup=setup, first_use=first_use)]
     process = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)

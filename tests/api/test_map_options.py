@@ -172,7 +172,6 @@ def test_also_in_tight_memory_behind_a_slow_first_item(spill, size):
     pipe.check()
 
 
-@pytest.mark.xfail(strict=True, reason="inner scopes do not inherit the order of the stream")
 def test_also_in_a_scope_inside_the_items():
     pipe = Pipe(4, 16)
     with tg.Scheduler() as gpu, ExitStack() as inner_scopes:

@@ -215,10 +215,10 @@ def test_an_urgent_scope_spills_lower_ones_rather_than_wait_for_them():
 def test_an_urgent_scan_of_an_index_that_spills_goes_before_bulk_scans_of_it():
     service = Service(4 * MiB)
     shards = [service.gpu.upload(np.ones(BULK, np.uint32)) for _ in range(24)]
-    bulk = [service.job(0, 1024, 1, reading=shards) for _ in range(8)]
+    bulk = [service.job(0, BULK, 1, reading=shards) for _ in range(16)]
     service.run_for(0.03)
-    for _ in range(4):
-        assert service.seconds_for(service.job(5, SMALL, 1, reading=shards)) < 16 * KERNEL
+    for most in 40, 16, 16, 16:  # at first it also waits for shards that are still on their way to the host
+        assert service.seconds_for(service.job(5, SMALL, 1, reading=shards)) < most * KERNEL
         service.run_for(0.02)
     assert not bulk[-1].done()
 

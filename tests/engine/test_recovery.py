@@ -1,5 +1,6 @@
 """After a cancellation at any step, `recover` gives each buffer as the nodes that did run left it."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -33,7 +34,7 @@ def contents_after(program, ran):
 def test_a_buffer_is_as_the_nodes_that_ran_left_it_or_is_said_to_be_gone(seed):
     devices, limit = 1 + seed % 3 // 2, random_limit(seed)
     program = random_program(seed, calls=40, devices=devices, steps=False)
-    # Rows that are too long for one batch could be copied in part, and a host array in part written.
+    # A dropped download may write a part of the host array, which later uploads would read.
     program.calls = [c for c in program.calls if c.verb not in ("free", "copy_out")]
     for call in program.calls:
         call.after = []
@@ -54,21 +55,28 @@ def test_a_buffer_is_as_the_nodes_that_ran_left_it_or_is_said_to_be_gone(seed):
                     scope.recover(buffer).result()
                 except tg.NodeError as error:
                     assert "given up" in str(error) and (limit or devices > 1)
-                    assert any(c.buffers[-1] == (index, 0, len(buffer)) for c in dropped)
+                    assert any(c.verb == "copy" or c.buffers[-1] == (index, 0, len(buffer)) for c in dropped)
                     continue
                 found, recovered = scope.copy_out(buffer).result(), recovered + 1
-                assert ((found == expected) | partly_copied(program, dropped, ran, found)).all()
+                np.testing.assert_array_equal(found, expected)
         simulation.assert_at_rest()
     assert recovered
 
 
-def partly_copied(program, dropped, ran, found):
-    """Where it holds what the first transfer that was dropped was to write. That may span several batches."""
-    same = np.zeros(found.shape, bool)
-    for call in [each for each in dropped if each.verb in ("copy_in", "copy")]:
-        with_it = [kept or each is call for each, kept in zip(program.calls, ran, strict=True)]
-        same |= found == contents_after(program, with_it)[call.buffers[-1][0]]
-    return same
+def test_a_long_upload_that_a_scope_left_half_done_cannot_be_recovered():
+    outcomes = set()
+    for steps in range(0, 60, 3):
+        simulation = Checked(0, 4 * MiB)
+        with simulation.scope.scope() as scope:
+            scope.fill(x := scope.buffer(3 * MiB, "u1"), 1).result()
+            with contextlib.suppress(InterruptedError), scope.scope() as inner:
+                upload = inner.copy_in(x, np.full(x.size, 5, "u1"))
+                simulation.steps(steps)
+                raise InterruptedError
+            outcomes.add(is_known := has_run(scope.recover(x)))
+            if is_known:
+                assert (scope.copy_out(x).result() == (5 if has_run(upload) else 1)).all()
+    assert outcomes == {True, False}
 
 
 def fail(view):

@@ -68,7 +68,7 @@ def test_a_store_may_keep_a_view_of_what_it_is_given(scope):
 def test_later_tiles_reuse_the_host_arrays_of_earlier_ones(scope, monkeypatch):
     source = zarr.create_array({}, data=numbers((8 * 200, 64)), chunks=(8, 64))
     out, made, empty = Plain(np.empty(source.shape, "i4")), [], np.empty
-    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr("taskgraph.tiles.job.cores", lambda: 2)
     monkeypatch.setattr(np, "empty", lambda *args, **kw: made.append(a := empty(*args, **kw)) or a)
     scope.map_tiles(correlate, source, out, chunks=(8, 64), depth=1).result()
     assert 0 < sum(array.nbytes == 8 * 64 * 4 for array in made) < 100  # of 200 each way

@@ -110,7 +110,6 @@ def test_it_has_the_scopes_streams_tiles_and_runs(gpu):
     assert_whole(trace)
 
 
-@pytest.mark.xfail(strict=True, reason="tiles that are declared while leaving are left out")
 def test_it_has_all_the_tiles_of_a_call_that_it_waits_for(gpu):
     with gpu.scope() as scope, scope.trace() as trace:
         tiles = scope.map_tiles(doubled, ramp(64 * 200), chunks=64)

@@ -1,11 +1,11 @@
-"""Imports wgpu, even if the program has set up its logger already."""
+"""Lets wgpu be imported even if the program has set up its logger already."""
 
 import importlib
 import logging
 import sys
 
 
-def import_wgpu() -> None:
+def prepare_for_wgpu() -> None:
     """wgpu insists on making that logger itself, of a class of its own. The program's becomes that one."""
     loggers = logging.Logger.manager.loggerDict
     if "wgpu" in sys.modules or not isinstance(programs := loggers.get("wgpu"), logging.Logger):

@@ -39,7 +39,7 @@ class Contents:
         self.backups: dict[Storage, Backup] = {}
         self.faults: Faults = {}
         self.gone: set[Storage] = set()
-        """Their content was given up for a node that overwrites all of it; see recovery.py."""
+        """What they held before a node that did not run is not known; see recovery.py."""
         self.lent: set[Storage] = set()
         self.pinned: set[Storage] = set()
         """Being filled by a transfer function, or by another device. Like lent ones, they must not move."""

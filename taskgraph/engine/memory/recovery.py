@@ -2,16 +2,19 @@
 
 A node that overwrites a whole buffer gets a block that is neither zeroed nor restored, and may hold another
 scope's data. If that node then does not run, the buffer gets back what it had before. Where that was not
-kept, the content is *gone*, and `recover` fails.
+kept, or a long copy was cut short, the content is *gone*, and `recover` fails.
 """
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from taskgraph.engine.batches import Batch
+from taskgraph.engine.failures import Failure
 from taskgraph.engine.hazards import Hazards
-from taskgraph.engine.memory.contents import Backup, Contents
+from taskgraph.engine.memory.contents import Backup, Contents, fault_in
+from taskgraph.errors import NodeError
 from taskgraph.graph.buffers import NEVER, Storage
-from taskgraph.graph.nodes import Node
+from taskgraph.graph.nodes import Node, Recover
 
 
 class _Before(NamedTuple):
@@ -34,6 +37,11 @@ class Recovery:
             node.segment.before.setdefault(node, _Before(backup, is_gone, storage.replaced_by))
         contents.gone.discard(storage)
 
+    def note_beginning(self, node: Node, batch: Batch) -> None:
+        """It writes its buffer in several batches, of which this is the first."""
+        node.segment.began = node.segment.began or {}
+        node.segment.began.setdefault(node, batch)
+
     def replaced_in_place(self, node: Node) -> None:
         """A buffer whose content is gone may have a block all the same."""
         for access in node.accesses:
@@ -50,8 +58,16 @@ class Recovery:
 
     def passed_over(self, node: Node) -> None:
         """It has failed while it was being issued."""
+        if node in (node.segment.began or ()):
+            self.cut_short(node)
         for storage in self._replaced_by(node):
             self._undo(node, storage)
+
+    def cut_short(self, node: Node) -> None:
+        """It has written a part of what it should. That can be undone only if it got a new block."""
+        storage = node.accesses[-1].storage
+        if storage.replaced_by != node.id and self._contents.has_data(storage):
+            self._contents.gone.add(storage)
 
     def recalled(self, skipped: Collection[Node], later: Collection[Node]) -> None:
         """Both in the order of issue. The `later` nodes will still run."""
@@ -69,6 +85,24 @@ class Recovery:
         for node in later if mixed else ():
             if any(each.writes and mixed.get(each.storage, NEVER) < node.id for each in node.accesses):
                 self.replaced_in_place(node)
+
+    def unfinished_use(self, storage: Storage) -> Any:
+        """A batch that `recover` must wait for, since until its end the nodes in it could be recalled."""
+        contents = self._contents
+        batches = [device.resident[storage].batch for device in contents.holders(storage)]
+        batches += [contents.backups[storage].batch] if storage in contents.backups else []
+        return next((batch for batch in batches if batch and not batch.finished), None)
+
+    def refusal(self, node: Recover) -> Failure | None:
+        storage = node.accesses[0].storage
+        if storage not in self._contents.gone or not fault_in(self._contents.faults, node.accesses, node):
+            return None
+        reason = (
+            f"failed: the content of {storage} is gone. A dropped copy had overwritten a part, or it was "
+            "given up to make room since a dropped node was to replace it. Overwrite all of it with copy_in, "
+            "copy or fill"
+        )
+        return Failure(NodeError, reason, node)
 
     def _replaced_by(self, node: Node) -> list[Storage]:
         storages = {access.storage: None for access in node.accesses}

@@ -227,7 +227,7 @@ def _is_in_the_way(block: Block, device: Device, for_upload: bool) -> bool:
 def park(segment: Segment, batch: Draft, device: Device) -> Delay:
     """Until the batch has finished."""
     batch.parked.append(segment)
-    device.awaited = True
+    device.awaited, segment.parked_for = True, batch
     segment.move("park")
     return Delay.PARKED
 
