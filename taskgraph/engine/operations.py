@@ -61,7 +61,11 @@ class Operations:
             line.batch.kernels += 1
             return None
         if (spans := line.spans.get(node.accesses)) is None:
-            if obstacle := self._bring(node, node.accesses, device):
+            if self.placing and node.launch.unaligned(node.accesses, device.tuning.alignments):
+                obstacle = self._packing.bring_first(node, device)
+            else:
+                obstacle = self._bring(node, node.accesses, device)
+            if obstacle:
                 return obstacle
             if node.segment.tracing == "per kernel":
                 line.close()
@@ -128,7 +132,12 @@ class Operations:
         (access,), region, segment = node.accesses, node.region, node.segment
         line, start = device.line, access.start
         nbytes = access.stop - start if access.layout is None else access.nbytes
-        if nbytes and (obstacle := self._bring(node, node.accesses, device)):
+        is_packed = access.layout is not None
+        if nbytes and (
+            obstacle := self._packing.bring_first(node, device)
+            if is_packed
+            else self._bring(node, node.accesses, device)
+        ):
             return obstacle
         if nbytes >= LONG_TRANSFER and not segment.returned and device.awaits_staging("upload", nbytes):
             return Delay.BUSY
@@ -142,7 +151,7 @@ class Operations:
         if region is None:
             line.add_staging(line.batch, segment.staging)
             line.write(block, (MOVE, node.id, segment.staging, start % 4, block, start, nbytes))
-        elif access.layout is not None:
+        elif is_packed:
             first = line.batch
             if obstacle := self._packing.send(node, region, device):
                 return obstacle
@@ -209,13 +218,10 @@ class Operations:
         origin = device if self.placing is None or node.has_gaps else self.placing.source_device(node, device)
         if origin is not device or segment.region is not None or segment.relayed:
             return self._relay(node, segment, origin, device)
-        if obstacle := self._bring(node, node.accesses, device):
-            return obstacle
-        device.line.close_if_full()
         first = device.line.batch
         if obstacle := self._packing.copy(node, device):
             return obstacle
-        if first is not device.line.batch:
+        if first is not device.line.batch and node.accesses[0].storage is node.accesses[1].storage:
             self._recovery.note_beginning(node, first)
         self._pad(node, device)
         return None

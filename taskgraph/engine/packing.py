@@ -27,6 +27,13 @@ class Packing:
     def __init__(self, residency: Residency) -> None:
         self._bring, self._drop = residency.bring, residency.contents.drop
 
+    def bring_first(self, node: Node, device: Device) -> Obstacle:
+        """Its buffers, before their temporaries. It may yet be delayed, so nothing counts as written.
+
+        Or each try would void a copy that an earlier node on another device waits for, without end.
+        """
+        return self._bring(node, [replace(each, reads=True, writes=False) for each in node.accesses], device)
+
     def send(self, node: Send, region: Region, device: Device) -> Obstacle:
         (access,), line = node.accesses, device.line
         temporary = _for_pieces(node, device)
@@ -67,12 +74,17 @@ class Packing:
         return None
 
     def copy(self, node: Copy, device: Device) -> Obstacle:
-        """Its buffers are on the device."""
         source, target = node.accesses
+        if source.storage is target.storage and (obstacle := self.bring_first(node, device)):
+            return obstacle
         runs = _runs_between(source, target)
-        read, written = device.resident[source.storage], device.resident[target.storage]
-        if read is not written or (not runs.axes and min(runs.width, _room(device)) < SMALLEST_PIECE):
-            _move(node, read, written, runs, device)  # the backend has a little scratch of its own
+        # For a short one within a buffer, the backend has a little scratch of its own.
+        if source.storage is not target.storage or (
+            not runs.axes and min(runs.width, _room(device)) < SMALLEST_PIECE
+        ):
+            if obstacle := self._bring(node, node.accesses, device):
+                return obstacle
+            _move(node, device.resident[source.storage], device.resident[target.storage], runs, device)
             return None
         # Piece by piece is right if no piece is written over one that has yet to be read.
         is_shift = all(axis.source_stride == axis.target_stride for axis in runs.axes)
@@ -80,11 +92,11 @@ class Packing:
         temporary = _for_pieces(node, device) if in_pieces else _temporary(node, runs.nbytes)
         if obstacle := self._bring_with(node, [temporary], device):
             return obstacle
-        packed = device.resident[temporary]
+        packed, block = device.resident[temporary], device.resident[source.storage]
         pieces = list(runs.cut(lambda piece: piece.nbytes <= packed.size))
         for piece in pieces if target.start < source.start else reversed(pieces):
-            _move(node, read, packed, piece.packing(), device)
-            _move(node, packed, written, piece.unpacking(), device)
+            _move(node, block, packed, piece.packing(), device)
+            _move(node, packed, block, piece.unpacking(), device)
         self._drop(temporary)
         return None
 

@@ -104,7 +104,6 @@ class Segment:
 
 
 class Scope(Owner):
-    name: str | None = None
     priority = 0
     rank = 0
     """Its place in queues: its priority, or what the ready segments `promoted_for` have inherited."""

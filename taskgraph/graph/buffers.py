@@ -29,6 +29,7 @@ _name_of = lru_cache(operator.attrgetter("name"))  # NumPy works it out anew eac
 class Owner:
     """The scope or graph that a buffer or an event belongs to."""
 
+    name: str | None = None
     closed = False
     is_shared = False
     """Another scope has used one of its buffers or events."""

@@ -61,7 +61,9 @@ class Node:
         return ()
 
     def __str__(self) -> str:
-        return f"{self.kind} node {self.name!r} (declared at {place(self.origin)})"
+        scope = self.owner.name if hasattr(self, "owner") else None
+        within = "" if scope is None else f" of scope {scope!r}"
+        return f"{self.kind} node {self.name!r}{within} (declared at {place(self.origin)})"
 
     def __repr__(self) -> str:
         return f"<{self}>"

@@ -68,3 +68,11 @@ def test_a_plan_takes_them_too():
     graph.compile(memory_limit="4Mi", spill=False)
     with pytest.raises(tg.MemoryLimitError):
         graph.compile(memory_limit="2Mi", spill=False)
+
+
+def test_an_error_names_the_scope_if_that_has_a_name(gpu):
+    with (
+        pytest.raises(tg.NodeError, match="'int' of scope 'request 7' "),
+        gpu.scope(name="request 7") as scope,
+    ):
+        scope.host(int, "one")

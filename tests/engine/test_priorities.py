@@ -47,7 +47,7 @@ def check_one_program_in_many_scopes(gpu, seed, devices, between=lambda index: N
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 178}))  # there, a delayed copy kept voiding another's move
 def test_one_program_in_scopes_of_many_priorities_gives_the_sequential_results(seed, devices):
     simulation = Checked(seed, random_limit(seed), devices)
     check_one_program_in_many_scopes(simulation.scope, seed, devices, simulation.now_and_then)
