@@ -159,7 +159,7 @@ class Operations:
                 self._recovery.note_beginning(node, first)
         else:
             first, last = line.upload(node.id, region, block, start, nbytes)
-            if first is not last:
+            if first is not line.batch:  # in a wave, even a short one runs a batch before it finishes
                 self._recovery.note_beginning(node, first)
             if region.sample is not None and not segment.awaits_writer:
                 last.checks.append((node.id, region))

@@ -82,7 +82,7 @@ def test_programs_of_many_priorities_share_a_limit_while_one_is_cancelled(seed):
     simulation.assert_at_rest()
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 218, 238, 338}))  # each of these reaches a rare order
 def test_without_spilling_programs_that_each_fit_all_end(seed):
     programs = [random_program(seed * 5 + index, calls=15, steps=False) for index in range(5)]
     simulation = Checked(seed, max(MiB, *(each.peak_bytes() + RESERVE for each in programs)), spill=False)
@@ -202,6 +202,19 @@ def test_work_that_an_urgent_scope_waits_for_inherits_its_priority(tie):
             assert service.seconds_for(answer) < 40 * KERNEL  # with an eighth of the device, 170
         later = low.scope().__enter__()
         assert (later.priority, low._owner.rank, lowest._owner.rank) == (0, 0, -1)
+
+
+def test_urgent_work_does_not_overtake_what_it_is_declared_after():
+    service = Service()
+    with service.gpu.scope() as low, service.gpu.scope(priority=5) as urgent:
+        x, y, z = (service.gpu.buffer(SMALL, np.uint32) for _ in range(3))
+        long = low.buffer(BULK, np.uint32)
+        for _ in range(8):
+            low.compute(mix(a=x, b=long, k=0), threads=BULK)
+        earlier = low.compute(mix(a=x, b=y, k=1), threads=SMALL)
+        service.run_for(0.005)
+        urgent.compute(mix(a=x, b=z, k=2), threads=SMALL, after=earlier)
+    assert service.ran.index(1) < service.ran.index(2)
 
 
 def test_an_urgent_scope_spills_lower_ones_rather_than_wait_for_them():

@@ -30,7 +30,7 @@ def contents_after(program, ran):
     return [results[len(calls) + index] for index in range(len(reads))]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 45, 136, 158}))  # each of these reaches a rare order
 def test_a_buffer_is_as_the_nodes_that_ran_left_it_or_is_said_to_be_gone(seed):
     devices, limit = 1 + seed % 3 // 2, random_limit(seed)
     program = random_program(seed, calls=40, devices=devices, steps=False)
