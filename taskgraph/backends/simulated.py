@@ -224,7 +224,7 @@ class SimulatedDevice:
     def _drained(self, job: _Job) -> None:
         if job.lost:
             return
-        reporting = {node.id for node in job.batch.checked}
+        reporting = {node.id for _, _, (node,) in job.batch.checked}
         for tag, block, at, region, start, nbytes in job.batch.drains:
             if tag in reporting:  # the engine reads this one, even where no data moves
                 region.view()[...] = 0
@@ -266,8 +266,9 @@ class SimulatedDevice:
 
     def _duration(self, job: _Job) -> float:
         profile, total = self.profile, 0.0
-        nodes: dict[int, Any] = {node.id: node for _, _, part in job.batch.parts for node in part}
-        nodes.update((node.id, node) for node in job.batch.checked)
+        nodes: dict[int, Any] = {
+            n.id: n for _, _, part in (*job.batch.parts, *job.batch.checked) for n in part
+        }
         # The two directions of the bus work at once, and beside the kernels of their pass.
         lanes = {"kernels": 0.0, "upload": 0.0, "download": 0.0}
         for code, tag, *rest in job.operations:

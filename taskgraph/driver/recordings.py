@@ -27,13 +27,9 @@ class Recordings(dict[Scope, tuple[Recording, ...]]):
         _remove(recording, self, [recording.scope])
         _remove(recording, self._by_tag, recording.tags)
 
-    def modes(self) -> dict[Scope, Tracing]:
-        taking = {scope: [each for each in some if each.takes_nodes] for scope, some in self.items()}
-        return {
-            scope: "per kernel" if any(each.trace.per_kernel for each in some) else "together"
-            for scope, some in taking.items()
-            if some
-        }
+    def mode(self, scope: Scope) -> Tracing:
+        per_kernel = [each.trace.per_kernel for each in self.get(scope, ()) if each.takes_nodes]
+        return "per kernel" if any(per_kernel) else "together" if per_kernel else ""
 
     def around(self, scope: Any) -> list[Recording]:
         return [each for outer in scope.with_ancestors() for each in self.get(outer, ())]

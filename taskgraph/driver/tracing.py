@@ -89,7 +89,7 @@ class Tracing:
 def _attach(runner: Runner, recording: Recording) -> None:
     if not recording.is_over:
         recording.has_begun = recording.takes_nodes = True
-        _tell_the_engine(runner)
+        _tell_the_engine(runner, recording.scope)
         for device in runner.engine.devices:
             own = [s for s in device.resident if not s.adopted and recording.covers(s)]
             recording.begin(device.index, device.ledger.held, own)
@@ -97,21 +97,21 @@ def _attach(runner: Runner, recording: Recording) -> None:
 
 def _await_nodes(runner: Runner, recording: Recording, end: Node) -> None:
     recording.takes_nodes = False
-    _tell_the_engine(runner)
+    _tell_the_engine(runner, recording.scope)
     recording.when_settled(partial(runner.complete, end))
 
 
 def _detach(runner: Runner, recording: Recording) -> None:
     runner.tables.recordings.remove(recording)
     recording.block = None
-    _tell_the_engine(runner)
+    _tell_the_engine(runner, recording.scope)
     if not runner.tables.recordings:
         runner.put = runner.mailbox.put
 
 
-def _tell_the_engine(runner: Runner) -> None:
+def _tell_the_engine(runner: Runner, scope: Scope) -> None:
     recordings = runner.tables.recordings
-    runner.engine.trace(recordings.modes(), bool(recordings))
+    runner.engine.trace(scope, recordings.mode(scope), bool(recordings))
 
 
 def _put_timed(runner: Runner, mail: object) -> None:

@@ -77,7 +77,7 @@ class Batch:
     finished: bool = False
     lost: bool = False
     parts: list[Part] = field(default_factory=list)
-    checked: tuple[Node, ...] = ()
+    checked: tuple[Part, ...] = ()
     """Kernels that run in it, and finish only once their reports have been read."""
     staging: list[Block] = field(default_factory=list)
     fills: list[HostCopy] = field(default_factory=list)

@@ -28,6 +28,7 @@ from taskgraph.engine.turns import Turns
 from taskgraph.errors import Cancelled, UsageError
 from taskgraph.graph.buffers import Storage
 from taskgraph.graph.nodes import (
+    Compute,
     Fetch,
     Free,
     Join,
@@ -181,9 +182,11 @@ class Engine:
         """It has been raised to the user."""
         self.flow.seen(failure, self._forming.last_id + 1)
 
-    def trace(self, nodes: dict[Scope, Tracing], memory: bool) -> None:
-        """`nodes` has the scopes to trace, with those inside them."""
-        self._forming.traced, self.contents.tracing = nodes, memory
+    def trace(self, scope: Scope, nodes: Tracing, memory: bool) -> None:
+        """`nodes` is for that scope and those inside it, and `memory` for all."""
+        self._forming.traced[scope], self.contents.tracing = nodes, memory
+        if not nodes:
+            del self._forming.traced[scope]
 
     def quiet(self, long: bool) -> None:
         """Nothing has happened for the time of the `reminder`, or if `long`, for several seconds."""
@@ -273,27 +276,23 @@ class Engine:
 
         def verdict(node: Node, device: int, has_begun: bool, is_submitted: bool) -> Failure | None:
             # A scope that is being left must let go of its arrays, so it cannot finish a long upload.
-            goes_on = (is_submitted or (has_begun and stays_open)) and type(node) is not Fetch
-            is_dropped = node.segment in scope.segments and not goes_on
+            goes_on = is_submitted or (has_begun and (stays_open or type(node) is Compute))
+            is_dropped = node.segment in scope.segments and (type(node) is Fetch or not goes_on)
             return Failure(Cancelled, f"was dropped: {why}", node) if is_dropped else None
 
-        if any(segment.next > segment.first for segment in segments):
+        if any(segment.next > segment.first or segment.checked for segment in segments):
             self._recall(verdict, segments)
         for segment in segments:
             if segment in self.steps:
                 self._count_step(segment, -1)
             elif segment.state is CALLING:
                 running += segment.nodes
-            has_yet_to_call = (
-                segment.state is ISSUED and segment.nodes[0].has_function and type(segment.nodes[0]) is Fetch
-            )
-            for node in segment.nodes if segment.state is CALLING or has_yet_to_call else segment.unissued:
-                if stays_open and type(node) is Loan and node.must_end:
-                    continue
-                if type(node) not in (Free, Recover):
+            for node in _beyond_recall(segment):
+                if type(node) in (Free, Recover):
+                    if segment.alone:
+                        self.flow.open_gates(segment)
+                elif not (stays_open and type(node) is Loan and node.must_end):
                     self.flow.fail(node, Failure(Cancelled, f"was dropped: {why}", node))
-                elif segment.alone:
-                    self.flow.open_gates(segment)
             self._turns.wake(segment.scope)
         return running
 
@@ -317,3 +316,11 @@ class Engine:
             device.close(set(self._kept.values()))
         self.closed = True
         return False
+
+
+def _beyond_recall(segment: Segment) -> list[Node]:
+    """Its nodes that stand in no batch, and have yet to do something."""
+    first = segment.nodes[0]
+    if segment.state is CALLING or (segment.state is ISSUED and type(first) is Fetch and first.has_function):
+        return segment.nodes
+    return segment.unissued[1:] if segment.checked else segment.unissued

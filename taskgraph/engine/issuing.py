@@ -88,6 +88,8 @@ class Issuer:
                     break
         self._add_part(batch, segment, start, stop)
         segment.next = stop
+        if delay is Delay.PARKED and segment.checked is not None:
+            segment.checked.checked += ((next(self._parts), segment.checked, [node]),)
         if delay is None:
             self._issued(segment)
             if segment.tracing == "per kernel" and type(node) is Compute:
@@ -140,7 +142,7 @@ class Issuer:
                 device.ledger.borrowed -= segment.staging.size
                 device.line.batch.spent.append(segment.staging)
             segment.staging = segment.region = None
-        segment.device, segment.relayed = None, 0
+        segment.device, segment.relayed, segment.checked = None, 0, None
         return obstacle
 
     def _failure(self, node: Node, device: Device) -> Failure | None:
@@ -171,6 +173,7 @@ class Issuer:
                 segment.scope.ordinary[batch.device] = batch
                 self.devices[batch.device].ordinary.priorities[segment.priority] = batch.number
             if self._priorities.differ:
+                self._priorities.note_issued(segment.priority)
                 self._mark_blocks(part[2], self.devices[batch.device], segment.priority)
 
     def _mark_blocks(self, nodes: list[Node], device: Device, priority: int) -> None:

@@ -110,6 +110,8 @@ class Operations:
         if (region := segment.region) is not None:
             segment.region = None
             error = self._outside.index_error(node, region)
+            if error is None:  # it has run, though it finishes with a later batch
+                self._recovery.note_beginning(node, segment.checked)
             return None if error is None else Failure.of(node, error)
         if obstacle := self._bring(node, node.accesses, device):
             return obstacle
@@ -123,7 +125,7 @@ class Operations:
         if obstacle := self._compute(node, device, (device.report,)):
             return obstacle
         line.use(device.report, True)
-        line.batch.checked += (node,)
+        segment.checked = line.batch
         line.download(node.id, region, device.report, 0, REPORT_BYTES)
         segment.region = region
         return park(segment, line.batch, device)

@@ -13,6 +13,16 @@ class Priorities:
 
     lowest = highest = 0
     differ = False
+    watched = 0
+    is_passed = is_served = False
+    """Whether work above the `watched` priority has been issued since that was set, and work of it."""
+
+    def watch(self, priority: int) -> None:
+        self.watched, self.is_passed, self.is_served = priority, False, False
+
+    def note_issued(self, priority: int) -> None:
+        self.is_passed |= priority > self.watched
+        self.is_served |= priority == self.watched
 
     def note(self, priority: int) -> None:
         self.lowest, self.highest = min(self.lowest, priority), max(self.highest, priority)
@@ -42,6 +52,8 @@ class Passes:
     def __init__(self) -> None:
         self._count = 0
         self._needs: dict[Scope, int] = {}
+        self.owed_a_try: list[Scope] = []
+        """They have waited longest, so they may pass still lower ones."""
 
     @property
     def are_used_up(self) -> bool:
@@ -49,7 +61,7 @@ class Passes:
 
     def allow(self, scope: Scope, need: int, headroom: int) -> bool:
         if need + sum(each for each in self._under_way(scope.rank) if each <= headroom) > headroom:
-            if self.are_used_up:
+            if self.are_used_up and scope not in self.owed_a_try:
                 return False
             self._count += 1
         self._needs[scope] = need

@@ -29,6 +29,9 @@ class TurnsByRank:
         self._parked: Segment | None = None
         """The most urgent one that waits for a batch."""
         self._overdue: Scope | None = None
+        self._watched: Scope | None = None
+        """One at a time of the lower scopes that wait for memory, to see whether it is starved."""
+        self._queues = self._new, self._short
         self._patient_since = 0.0
 
     def take_one(self) -> bool:
@@ -44,21 +47,28 @@ class TurnsByRank:
         """A scope that higher priorities have kept out of memory far longer than spills would take."""
         if self._overdue in self._short or self._overdue in self._new:
             return self._overdue
-        self._overdue, highest = None, self._admission.priorities.highest
+        self._overdue, admission, priorities = None, self._admission, self._admission.priorities
         now = sum(device.total_execution_time for device in self._devices)
-        if (scope := self._short.longest_below(highest) or self._new.longest_below(highest)) is not None:
+        if (scope := self._watched) is not None and (scope in self._short or scope in self._new):
             moving = 4 * scope.peak / self._tuning.profile.upload_rate  # its bytes and others', both ways
             if now - self._patient_since < max(moving / _SHARE_OF_LOWER, _LEAST_PATIENCE):
                 return None
-            self._overdue = scope if self._admission.is_kept_out(scope) else None
-        self._patient_since = now
+            force_helps = admission.spill or self._delays[scope] is Delay.BUSY
+            is_starved = force_helps and priorities.is_passed and not priorities.is_served
+            self._overdue = scope if is_starved or admission.is_kept_out(scope) else None
+        self._queues = self._queues[::-1]  # in turn, or one that is never empty would hide the other
+        ranks = priorities.watched, priorities.highest  # downwards, and then from the top again
+        candidates = (queue.longest_below(rank) for rank in ranks for queue in self._queues)
+        self._watched, self._patient_since = next(filter(None, candidates), None), now
+        if self._watched is not None:
+            priorities.watch(self._watched.rank)
         return self._overdue
 
     def _take_overdue(self, scope: Scope) -> bool:
         """It may spill them. No other has a turn until it has moved, or that would take the room again."""
-        self._admission.forced = True
+        self._admission.forced = self._admission.overdue = True
         has_moved = self._take_turn(scope, False)
-        self._admission.forced = False
+        self._admission.forced = self._admission.overdue = False
         if is_over := has_moved or not any(device.is_busy for device in self._devices):
             self._overdue = None
         return is_over
@@ -66,11 +76,14 @@ class TurnsByRank:
     def _take_for_memory(self) -> bool:
         passes, short, new = self._admission.passes, self._short, self._new
         if passes.are_used_up and new and not self._issuer.is_full():
-            rank = max(new.by_rank)
-            lower = short.longest_below(rank) or new.longest_below(rank)
-            has_moved = lower is not None and self._take_turn(lower, False)
-            passes.after_a_try(has_moved or lower is None, rank, self._admission.headroom)
-            if has_moved:
+            rank = self._admission.priorities.highest
+            lowers = [each for each in (short.longest_below(rank), new.longest_below(rank)) if each]
+            passes.owed_a_try = lowers
+            moves = [self._take_turn(each, False) for each in lowers]
+            passes.owed_a_try = []
+            above = min([each.rank + 1 for each in lowers], default=rank)  # all that passed them must end
+            passes.after_a_try(all(moves), above, self._admission.headroom)
+            if any(moves):
                 return True
         return any(queue and self._take_if_there_is_room(queue.first()) for queue in (short, new))
 
@@ -93,12 +106,12 @@ class TurnsByRank:
 
     def _take_if_there_is_room(self, scope: Scope) -> bool | None:
         """None if its line is full. Urgent work then waits for the express line, which is the shorter."""
-        segment, rank, issuer, others = scope.ready[0][1], scope.rank, self._issuer, self._turns.by_rank
+        segment, rank, issuer, others = scope.ready[0][1], scope.rank, self._issuer, self._turns.ranks
         segment.priority = max(segment.priority, rank)
         express, before = issuer.express.is_urgent(segment), issuer.issued_seconds()
         if (issuer.express if express else issuer).is_full() or self._would_delay_parked(rank):
             return None
-        passes_others = bool(others) and min(others) < rank >= max(others)
+        passes_others = bool(others) and others[0] < rank >= others[-1]
         if (has_moved := self._take_turn(scope, express)) and passes_others:
             self._owed += self._seconds_since(before) * _SHARE_OF_LOWER
         return has_moved

@@ -66,9 +66,9 @@ def recall(flow: Flow, contents: Contents, recovery: Recovery, verdict: Verdict,
 
 
 def _parts(devices: Sequence[Device], among: Among) -> list[Part]:
-    if among is None or any(map(_may_reach_others, among)):
+    if among is None or any(each.checked or _may_reach_others(each) for each in among):
         lines = [line for device in devices for line in (device.ordinary, device.express)]
-        return [part for line in lines for batch in line.posted for part in batch.parts]
+        return [part for line in lines for batch in line.posted for part in (*batch.parts, *batch.checked)]
     return [part for segment in among for part in segment.parts if not part[1].finished]
 
 

@@ -62,6 +62,9 @@ class Segment:
     early_growth = 0
     """The part of that which has come about already."""
 
+    checked: Batch | None = None
+    """The batch of its next node, a kernel that counts as issued only once its report is back."""
+
     # For a transfer function or a copy between devices.
     staging: Block | None = None
     region: Region | None = None

@@ -83,7 +83,7 @@ class Turns:
             if not passes_a_step and (self._take_turn(scope) or any(each.is_busy for each in devices)):
                 return True
             if scope in queue:
-                queue.move_to_end(scope)
+                queue.send_to_back(scope)
         return False
 
     def _take_turn(self, scope: Scope, express: bool = False) -> bool:
@@ -101,7 +101,7 @@ class Turns:
         else:
             self._queue(scope, delay)
         if scope in self._turns and (delay is Delay.TURN or self._issuer.is_full()):
-            self._turns.move_to_end(scope)
+            self._turns.send_to_back(scope)
         return delay in (None, Delay.PARKED, Delay.TURN) or segment.next > before
 
     def _queue(self, scope: Scope, delay: Delay | None) -> None:

@@ -1,28 +1,28 @@
 """Priorities change only when work runs: never a result, and never whether a program ends."""
 
 import contextlib
-import dataclasses
+import itertools
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 
 import taskgraph as tg
-from taskgraph.units import RESERVE, KiB, MiB
+from taskgraph.units import RESERVE, MiB
 from tests.engine.programs import (
     assert_matches,
     declare,
     mix,
-    mix_on_host,
     new_host,
     random_limit,
     random_program,
 )
-from tests.engine.simulated import Checked, WithData
+from tests.engine.service import BULK, KERNEL, SMALL, Service
+from tests.engine.simulated import Checked
 from tests.engine.test_invariants import SEEDS, check_failures
 
 PRIORITIES = [-3, 0, 0, 1, 7]
-BULK, SMALL, KERNEL = 64 * KiB, 16, 0.002  # elements, elements, seconds
 
 
 class Dealer:
@@ -107,45 +107,6 @@ def test_the_headroom_never_makes_a_program_spill_that_fits(seed):
         events, _ = declare(program, scope, host, simulation.now_and_then)
     assert_matches(program, events, host)
     assert simulation.stats().spilled_bytes == 0
-
-
-class Service(WithData):
-    """Exact virtual time. A kernel on a large buffer takes 2 ms, and `ran` lists each kernel's `k`."""
-
-    def __init__(self, limit=None, devices=1, spill=True):
-        def time_of(node):
-            return KERNEL if node.accesses[-1].nbytes > SMALL * 4 else 1e-5
-
-        def listed(a, b, k):
-            self.ran.append(int.from_bytes(k, "little"))
-            mix_on_host(a[:1], b[:1], k)
-
-        profile = dataclasses.replace(tg.Profile(), waves=True)
-        super().__init__([profile] * devices, limit, spill, time_of, {"mix": listed})
-        self.gpu, self.ran = tg.Scope(self, self.root), []
-        for size in [BULK] * 8 * devices:  # so that the engine knows what the kernel costs
-            self.job(0, size, 4).result()
-        self.job(5, SMALL, 1).result()
-        self.ran.clear()
-
-    def job(self, priority, size, kernels, k=0, reading=None):
-        scope = self.gpu.scope(priority=priority).__enter__()
-        sources, b = reading or [scope.upload(np.ones(SMALL, np.uint32))], scope.buffer(size, np.uint32)
-        for a in sources * kernels:
-            scope.compute(mix(a=a, b=b, k=k), threads=size)
-        done = scope.copy_out(b[:1])
-        scope._leave(cancel=False)
-        return done
-
-    def run_for(self, seconds):
-        end = self.now() + seconds
-        while self.now() < end and self.step():
-            pass
-
-    def seconds_for(self, event):
-        began = self.now()
-        event.result()
-        return self.now() - began
 
 
 @pytest.mark.parametrize("devices", [1, 2])
@@ -274,3 +235,37 @@ def test_a_ping_overtakes_all_that_is_not_submitted(devices):
         service.job(5, BULK, 100)
     service.run_for(0.05)
     assert service.seconds_for(service.gpu.ping()) < 7 * KERNEL
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_low_job_ends_under_any_endless_load_of_higher_ones(seed):
+    chance = random.Random(seed)
+    service = Service(2 * MiB, chance.choice([1, 1, 2]), spill=chance.random() < 0.6)
+    priorities = chance.choice([itertools.repeat(5), itertools.cycle([2, 5]), itertools.count(1)])
+    size, kernels = chance.choice([SMALL, BULK // 4, BULK, 3 * BULK]), chance.choice([1, 3, 20])
+    load = [service.job(next(priorities), size, kernels) for _ in range(chance.choice([2, 4, 16]))]
+    low, ended = None, 0
+    while low is None or not low.done():
+        assert service.step() and ended < 1500
+        for index, event in enumerate(load):
+            if event.done():
+                event.result()
+                load[index], ended = service.job(next(priorities), size, kernels), ended + 1
+        if low is None and ended >= 4:
+            low = service.job(0, chance.choice([SMALL, BULK, 4 * BULK, 6 * BULK]), 1, k=2)
+    assert low.result().tolist() == [3]
+
+
+def test_a_low_scope_that_has_waited_long_does_not_fail_for_memory_that_a_function_pins():
+    service = Service(2 * MiB)
+    service.call = lambda *what: service.agenda.at(service.now() + 1, partial(service._call_now, *what))
+    gpu = service.gpu
+    index, a, b = gpu.buffer(5 * BULK, "u4"), gpu.buffer(SMALL, "u4"), gpu.buffer(256, "u4")
+    with gpu.scope(priority=5) as urgent, gpu.scope() as low:
+        urgent.fill(index, 1).result()
+        urgent.copy_in(index, lambda view: view.fill(2))
+        service.step()
+        for _ in range(100):
+            urgent.compute(mix(a=a, b=b, k=1), threads=BULK)
+        low.fill(y := low.buffer(4 * BULK, "u4"), 3)
+        assert low.copy_out(y[:1]).result().tolist() == [3]

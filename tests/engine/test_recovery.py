@@ -8,9 +8,21 @@ import pytest
 
 import taskgraph as tg
 from taskgraph.units import MiB
-from tests.engine.programs import Call, Program, declare, new_host, random_limit, random_program, run_in_order
+from tests.engine.programs import (
+    MIX,
+    Call,
+    Program,
+    declare,
+    mix,
+    new_host,
+    random_limit,
+    random_program,
+    run_in_order,
+)
 from tests.engine.simulated import Checked
 from tests.engine.test_invariants import SEEDS
+
+CHECKED = tg.Kernel(MIX, name="mix", checked=True)
 
 
 def has_run(event):
@@ -31,7 +43,9 @@ def contents_after(program, ran):
 
 
 @pytest.mark.parametrize("seed", sorted({*SEEDS, 45, 136, 158}))  # each of these reaches a rare order
-def test_a_buffer_is_as_the_nodes_that_ran_left_it_or_is_said_to_be_gone(seed):
+@pytest.mark.parametrize("checked", [False, True])
+def test_a_buffer_is_as_the_nodes_that_ran_left_it_or_is_said_to_be_gone(seed, checked, monkeypatch):
+    monkeypatch.setattr("tests.engine.programs.mix", CHECKED if checked else mix)
     devices, limit = 1 + seed % 3 // 2, random_limit(seed)
     program = random_program(seed, calls=40, devices=devices, steps=False)
     # A dropped download may write a part of the host array, which later uploads would read.

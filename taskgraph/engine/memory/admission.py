@@ -51,6 +51,8 @@ class Admission:
         """The same by priority, for all but 0."""
         self.forced = False
         """Nothing else can move, so the segment at hand need not wait its turn."""
+        self.overdue = False
+        """It is forced only because it has waited long, so a lack of memory is no reason to fail it."""
 
     @property
     def headroom(self) -> int:
@@ -184,7 +186,7 @@ class Admission:
         is_crowded = promised and lack > 0 and scope.peak <= self._capacity()
         if is_crowded and lack > sum(self._held_below(rank, ledger.device) for ledger in self._ledgers):
             return False
-        passes_others = any(queue and min(queue.by_rank) < rank for queue in queues)
+        passes_others = any(queue and queue.ranks[0] < rank for queue in queues)
         return not passes_others or self.passes.allow(scope, need, self.headroom)
 
     def _may_be_freed(self, segment: Segment, ledger: Ledger) -> int:

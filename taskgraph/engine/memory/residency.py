@@ -79,7 +79,8 @@ class Residency:
             if segment.accesses is not None and (obstacle := self._spill_for(node, accesses, device, need)):
                 return obstacle
             if ledger.live + need > ledger.capacity:
-                if not self.admission.forced or device.is_busy or self._may_come_back(segment, device):
+                is_stalled = self.admission.forced and not (self.admission.overdue or device.is_busy)
+                if not is_stalled or self._may_come_back(segment, device):
                     return Delay.SHORT
                 # A lowered ceiling is a guess. Only the limit refuses a node without asking the device.
                 if not may_ask_again or ledger.live + need > ledger.capacity + ledger.limit - ledger.ceiling:
