@@ -247,7 +247,8 @@ class Flow:
     def _pass_failure(self, earlier: Node, node: Node) -> None:
         if (failure := earlier.outcome) is True or isinstance(node, Free | Join):
             return
-        array = None if earlier in node.after else (node.segment.shares or {}).get(earlier)
+        if (array := (node.segment.shares or {}).get(earlier)) is not None and earlier in node.after:
+            array = None  # the user has joined them
         if array is not None and earlier.owner is not node.owner:
             failure = failure.as_fault(earlier)
         self.doomed.append((node, failure.inherited_by(node, array)))

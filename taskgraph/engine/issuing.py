@@ -55,10 +55,8 @@ class Issuer:
         for each in self.devices if device.line.express != express else ():
             each.use_line(express)
         for each in self.devices if self._priorities.differ else ():
-            is_highest = segment.priority >= self._priorities.highest
-            each.line.most_seconds = (
-                each.tuning.batch_seconds if is_highest else each.tuning.short_batch_seconds
-            )
+            is_highest, tuning = segment.priority >= self._priorities.highest, each.tuning
+            each.line.most_seconds = tuning.batch_seconds if is_highest else tuning.short_batch_seconds
         troubled = segment.failures or self.contents.faults or device.lost
         careful = bool(troubled or self._placing or segment.alone or segment.tracing)
         self._residency.plenty = -1 if careful else self.admission.plenty(segment, device.ledger)
@@ -150,11 +148,9 @@ class Issuer:
         if node in segment.failures:
             return segment.failures[node]
         causes = [earlier.outcome for earlier in node.after if isinstance(earlier.outcome, Failure)]
-        if (
-            failure := causes[0].inherited_by(node)
-            if causes
-            else fault_in(self.contents.faults, node.accesses, node)
-        ):
+        if causes:
+            return causes[0].inherited_by(node)
+        if failure := fault_in(self.contents.faults, node.accesses, node):
             return failure
         return None if device.lost is None else device.failure(node)
 

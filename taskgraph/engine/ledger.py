@@ -74,7 +74,9 @@ class Ledger:
             self.set_aside_at_most(self.ceiling - self.held + self._set_aside_bytes - size)
             block = self._allocate(use, size, False, 0)
         if (block := block or next((each for each in alike if each in self.set_aside), None)) is not None:
-            self._set_aside_bytes -= 0 if self.set_aside.pop(block, True) else size
+            if block in self.set_aside:
+                del self.set_aside[block]
+                self._set_aside_bytes -= size
             block.for_express = True
         return block
 

@@ -135,11 +135,11 @@ class Operations:
         line, start = device.line, access.start
         nbytes = access.stop - start if access.layout is None else access.nbytes
         is_packed = access.layout is not None
-        if nbytes and (
-            obstacle := self._packing.bring_first(node, device)
-            if is_packed
-            else self._bring(node, node.accesses, device)
-        ):
+        if is_packed:
+            obstacle = self._packing.bring_first(node, device)
+        else:
+            obstacle = self._bring(node, node.accesses, device) if nbytes else None
+        if obstacle:
             return obstacle
         if nbytes >= LONG_TRANSFER and not segment.returned and device.awaits_staging("upload", nbytes):
             return Delay.BUSY

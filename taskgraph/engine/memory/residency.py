@@ -166,12 +166,8 @@ class Residency:
         lowness, unused_for = -(block.priority or 0), -block.used
         for node in self.hazards.upcoming(storage):
             replaces = all(access.replaces for access in node.accesses if access.storage is storage)
-            return (
-                replaces and not (node.segment.failures or node.segment.relayed),
-                lowness,
-                node.id,
-                unused_for,
-            )
+            is_unneeded = replaces and not (node.segment.failures or node.segment.relayed)
+            return is_unneeded, lowness, node.id, unused_for
         return False, lowness, NEVER, unused_for
 
     def _pooled(self, device: Device, size: int, for_upload: bool) -> Block | None:
