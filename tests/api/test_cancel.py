@@ -4,6 +4,7 @@ import _thread
 import itertools
 import logging
 import queue
+import signal
 import threading
 
 import anyio
@@ -287,7 +288,10 @@ def test_after_the_end_it_does_nothing(caplog):
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-def test_after_ctrl_c_the_state_is_that_of_the_kernels_that_ran(gpu):
+def test_after_ctrl_c_the_state_is_that_of_the_kernels_that_ran(gpu, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    request.addfinalizer(gpu.cancel)  # or a failure here would leave the fixture waiting for the event
     x = gpu.upload(np.zeros(16 * KiB, "f4"))
     bump(gpu, x).result(PATIENCE)
     steps = [bump(gpu, x) for _ in range(1500)]

@@ -62,7 +62,7 @@ def test_names_stay_text_and_nothing_is_fetched(shown, what, extra, monkeypatch)
 def test_stats_are_a_table(shown):
     cells = re.findall("<td[^>]*>(.*?)</td>", shown["stats"]._repr_html_())
     table = dict(zip(cells[::2], cells[1::2], strict=True))
-    assert (len(table), table["kernels_executed"], table["total_data_transferred"]) == (13, "1", "512 B")
+    assert (len(table), table["kernels_executed"], table["total_data_transferred"]) == (18, "1", "512 B")
 
 
 @pytest.mark.parametrize("what", ["graph", "plan", "trace"])
