@@ -77,9 +77,7 @@ class Composites(Lifetime):
 
     def gather(self, events: Any) -> Event:
         """For a list, tuple or dict of events: an event of the same container, with their results."""
-        found, assemble = take_apart(events, "gather takes")
-        result = Gathered(earlier := self._nodes(found), [event._result for event in found], assemble)
-        return self._declare(Gather(None, caller(), ()), earlier, None, result)
+        return self._gather(events, "gather takes")
 
     def map(
         self,
@@ -132,6 +130,11 @@ class Composites(Lifetime):
         tiles = tiling.Tiling(runner, self, job, progress, priority)
         tiles.start(self, [Event(runner, node) for node in earlier])
         return tiles.event
+
+    def _gather(self, events: Any, complaint: str) -> Event:
+        found, assemble = take_apart(events, complaint)
+        result = Gathered(earlier := self._nodes(found), [event._result for event in found], assemble)
+        return self._declare(Gather(None, caller(), ()), earlier, None, result)
 
 
 def checked_priority(priority: Any) -> int | None:

@@ -10,7 +10,6 @@ import anyio
 import anyio.lowlevel
 
 from taskgraph.api.events import Event
-from taskgraph.api.gathering import take_apart
 from taskgraph.driver.loops import Loop, running_loop
 from taskgraph.driver.payloads import pending
 from taskgraph.driver.runner import Runner
@@ -39,7 +38,7 @@ class ItemScope(Protocol):
     _owner: segments.Scope
 
     def __enter__(self) -> Self: ...
-    def gather(self, events: Any) -> Event: ...
+    def _gather(self, events: Any, complaint: str) -> Event: ...
     def _nodes(self, after: Event) -> Sequence[Node]: ...
     def _leave(self, cancel: bool) -> Join | None: ...
     def _abort(self, error: BaseException | None) -> None: ...
@@ -214,8 +213,7 @@ class Window:
         if isinstance(returned, Event):
             scope._nodes(returned)
             return returned
-        take_apart(returned, "map's function must return an event, such as that of copy_out, or")
-        return scope.gather(returned)
+        return scope._gather(returned, "map's function must return an event, such as that of copy_out, or")
 
 
 class _News:
