@@ -4,33 +4,28 @@ Nothing relates the two clocks, but a batch starts after it was submitted and en
 hears of it. The offset is the least that keeps all batches so far within those bounds.
 """
 
-import itertools
 from typing import Any
 
 import numpy as np
 
 from taskgraph.backends.webgpu import native
 from taskgraph.backends.webgpu.encoder import Encoder
-from taskgraph.backends.webgpu.lists import COPY, END_PASS, RESOLVE, STAMP, Lists, StagingRecord
+from taskgraph.backends.webgpu.lists import COPY, END_PASS, RESOLVE, STAMP, Lists
+from taskgraph.backends.webgpu.readbacks import Readbacks
 from taskgraph.host.arrays import Array
 from taskgraph.host.forms import Region
 
-_PAIR, _READBACKS = 16, 8
+_PAIR = 16
 STAMP_BYTES = 256
-"""Room for the resolve buffer, and for the readback buffers, which batches take in turn."""
+"""Room for the resolve buffer, and for the readback buffers."""
 
 
 class Stamps:
     def __init__(self, device: Any, encoder: Encoder, times_empty_passes: bool) -> None:
         self._encoder, self._times_empty_passes = encoder, times_empty_passes
         self._queries = device.create_query_set(type="timestamp", count=2)
-        usages = ["QUERY_RESOLVE|COPY_SRC"] + ["MAP_READ|COPY_DST"] * _READBACKS
-        self._buffers = [
-            device.create_buffer(label="timestamps", size=_PAIR, usage=usage) for usage in usages
-        ]
-        self._readbacks = itertools.cycle(
-            [StagingRecord(native.handle(each), _PAIR) for each in self._buffers[1:]]
-        )
+        self._resolved = device.create_buffer(label="timestamps", size=_PAIR, usage="QUERY_RESOLVE|COPY_SRC")
+        self._readbacks = Readbacks(device, "timestamps", _PAIR)
         self._period = native.timestamp_period(device.queue)
         self._first_tick: int | None = None
         self._offset = -np.inf
@@ -40,11 +35,8 @@ class Stamps:
 
     def end(self, lists: Lists) -> None:
         """The first of what the lists keep is the array that will get the two ticks."""
-        queries, resolved, readback = (
-            native.handle(self._queries),
-            native.handle(self._buffers[0]),
-            next(self._readbacks),
-        )
+        queries, resolved = native.handle(self._queries), native.handle(self._resolved)
+        readback = self._readbacks.take()
         self._stamp(lists, 1)
         lists.commands += RESOLVE, 0, queries, resolved, 0, 0, 0
         lists.commands += COPY, 0, resolved, 0, readback.buffer, 0, _PAIR
@@ -65,8 +57,8 @@ class Stamps:
         return max(started + self._offset, submitted), max(ended + self._offset, submitted)
 
     def close(self) -> None:
-        for buffer in self._buffers:
-            buffer.destroy()
+        self._resolved.destroy()
+        self._readbacks.close()
 
     def _stamp(self, lists: Lists, index: int) -> None:
         lists.commands += STAMP, 0, native.handle(self._queries), index, 0, 0, 0
