@@ -13,7 +13,7 @@ from taskgraph.engine.batches import MOVE, PAINT, RUNS, Block
 from taskgraph.engine.devices import Device
 from taskgraph.engine.memory.residency import Obstacle, Residency
 from taskgraph.engine.runs import Runs
-from taskgraph.graph.buffers import Access, Storage
+from taskgraph.graph.buffers import Access, Storage, overwriting
 from taskgraph.graph.layouts import Layout
 from taskgraph.graph.nodes import Compute, Copy, Fetch, Fill, Node, Send
 from taskgraph.host.forms import Region
@@ -126,8 +126,7 @@ class Packing:
             self._drop(temporary)
 
     def _bring_with(self, node: Node, temporaries: list[Storage], device: Device) -> Obstacle:
-        replaced = [Access(each, 0, each.nbytes, False, True) for each in temporaries]
-        obstacle = self._bring(node, [*node.accesses, *replaced], device)
+        obstacle = self._bring(node, [*node.accesses, *map(overwriting, temporaries)], device)
         for temporary in temporaries if obstacle else ():
             self._drop(temporary)
         return obstacle
