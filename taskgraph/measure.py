@@ -10,7 +10,7 @@ import numpy as np
 from taskgraph.api.graphs import Graph
 from taskgraph.api.scheduler import Scheduler
 from taskgraph.backends.adapter import Adapter
-from taskgraph.backends.webgpu.adapters import MAPPABLE
+from taskgraph.backends.webgpu.adapters import uses_waves
 from taskgraph.driver.workers import copy_threads
 from taskgraph.graph.kernels import Kernel
 from taskgraph.host.arrays import Array
@@ -37,12 +37,11 @@ def measure(adapter: Adapter) -> Profile:
     chunks = np.ones((8, MiB) if software else (24, 8 * MiB), np.float32)
     # Busy copy threads slow the host's work for a node, so a card's rows are large enough to need them.
     rows = np.ones((20, 256), np.float32) if software else chunks.reshape(-1, MiB // 4)[:256]
-    default_waves = adapter.kind == "discrete" and MAPPABLE in adapter.features
     with Scheduler(adapter, memory_limit="512MiB") as gpu:
         return Profile(
             name=str(adapter),
             copy_threads=copy_threads(),
-            waves=default_waves,
+            waves=uses_waves(adapter),
             software=software,
             staging=_staging(gpu) if adapter.kind == "discrete" else "shared",
             **_host_rates(gpu, chunks),

@@ -152,3 +152,28 @@ def test_the_script_reads_vulkan_and_cuda(monkeypatch, tmp_path):
     monkeypatch.setenv("STATUS", "999")
     with pytest.raises(visible_cards._Unknown, match="error 999"):
         visible_cards._ask_drivers()
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_mappable", "waves", "used"),
+    [
+        ("discrete", True, None, True),
+        ("discrete", True, False, False),
+        ("discrete", False, None, False),
+        ("discrete", False, True, False),
+        ("integrated", True, None, False),
+        ("integrated", True, True, True),
+        ("software", True, None, False),
+    ],
+)
+def test_waves_need_the_feature_and_are_the_default_on_discrete_cards(kind, is_mappable, waves, used):
+    features = frozenset(["mappable-primary-buffers"] if is_mappable else [])
+    assert adapters.uses_waves(tg.Adapter("made up", kind, "Vulkan", features, {}), waves) is used
+
+
+@pytest.mark.parametrize("waves", [None, False, True])
+def test_a_device_gets_mappable_buffers_only_for_waves(waves):
+    with tg.Scheduler(waves=waves) as gpu:
+        [adapter] = gpu.devices
+    used = adapter.kind == "discrete" if waves is None else waves
+    assert ("mappable-primary-buffers" in adapter.features) is used

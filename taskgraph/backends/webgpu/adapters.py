@@ -32,6 +32,11 @@ def devices() -> list[Adapter]:
     return [adapter for adapter, _ in _adapters()]
 
 
+def uses_waves(adapter: Adapter, waves: bool | None = None) -> bool:
+    """Whether its transfers can and should go in waves. Unless `waves` says, only a discrete card's do."""
+    return MAPPABLE in adapter.features and (adapter.kind == "discrete" if waves is None else waves)
+
+
 def open_device(choice: object, waves: bool | None) -> tuple[Any, Adapter, bool]:
     """Returns a `wgpu.GPUDevice`, its description, and whether it is the caller's own."""
     found = _adapters()
@@ -41,8 +46,8 @@ def open_device(choice: object, waves: bool | None) -> tuple[Any, Adapter, bool]
     # A device's features are fixed when it is made, so it gets all that any shader might need.
     features = {f for f in native.features if f.startswith(("shader-", "subgroup", "memory-decoration"))}
     features |= {"immediates", "timestamp-query"} & native.features
-    if waves or (waves is None and native.info["adapter_type"] == "DiscreteGPU"):
-        features |= {MAPPABLE} & native.features
+    if uses_waves(_describe(native.info, native), waves):
+        features.add(MAPPABLE)
     logger = logging.getLogger("wgpu")
     with _opening, OPENGL if _is_opengl(native) else nullcontext():
         logger.addFilter(_is_not_about_mappable)

@@ -19,7 +19,7 @@ from taskgraph.backends.limits import PARAMETER_BYTES, Limits
 from taskgraph.backends.mailbox import NATIVE, Doorbell
 from taskgraph.backends.protocol import Report
 from taskgraph.backends.webgpu import native
-from taskgraph.backends.webgpu.adapters import MAPPABLE, OPENGL, open_device, shader_target
+from taskgraph.backends.webgpu.adapters import MAPPABLE, OPENGL, open_device, shader_target, uses_waves
 from taskgraph.backends.webgpu.bindings import Bindings, Record, release
 from taskgraph.backends.webgpu.encoder import SCRATCH_BYTES
 from taskgraph.backends.webgpu.guards import GuardingEncoder
@@ -61,10 +61,9 @@ class WebGpuDevice:
     def __init__(self, index: int, choice: object, waves: bool | None) -> None:
         self.device, self.adapter, self._shared = open_device(choice, waves)
         self.limits = Limits(self.adapter)
-        mappable = MAPPABLE in self.adapter.features
-        if waves and not mappable:
+        self.waves = uses_waves(self.adapter, waves)
+        if waves and not self.waves:
             raise UsageError(f"waves=True needs the feature {MAPPABLE}, which {self.adapter} lacks")
-        self.waves = mappable and self.adapter.kind == "discrete" if waves is None else waves
         self.executor = executor_for(self.adapter)
         self.lost: Exception | None = None
         target = shader_target(self.device)
