@@ -15,6 +15,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tests.api.support import python_path
+
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 C_FOLDER = "taskgraph/backends/webgpu/c"
@@ -127,12 +129,21 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(checkout, wheel, exe
 def test_installed_elsewhere_it_runs_the_loop(origin, checkout, wheel, executor, compiler, tmp_path):
     source, site = wheel if origin == "wheel" else f"git+{checkout.as_uri()}", tmp_path / "site"
     pip("install", "--no-compile", "--target", site, source, **compiler)
-    used, imported = run(sys.executable, "-c", LOOP, cwd=tmp_path, PYTHONPATH=str(site)).split(maxsplit=1)
+    used, imported = run(sys.executable, "-c", LOOP, cwd=tmp_path, PYTHONPATH=python_path(site)).split(
+        maxsplit=1
+    )
     assert Path(imported.strip()).is_relative_to(site)
     assert used == executor
     if executor == "python":
         with pytest.raises(AssertionError, match=r"No module named .*_executor"):
-            run(sys.executable, "-c", LOOP, cwd=tmp_path, PYTHONPATH=str(site), TASKGRAPH_EXECUTOR="native")
+            run(
+                sys.executable,
+                "-c",
+                LOOP,
+                cwd=tmp_path,
+                PYTHONPATH=python_path(site),
+                TASKGRAPH_EXECUTOR="native",
+            )
 
 
 @needs_compiler

@@ -18,7 +18,7 @@ import taskgraph as tg
 from taskgraph.backends.webgpu import device, native, twin
 from taskgraph.driver import driver, spill_files, workers
 from taskgraph.host import machine
-from tests.api.support import PATIENCE, KiB, MiB, ramp, read
+from tests.api.support import PATIENCE, KiB, MiB, python_path, ramp, read
 
 ROOT = Path(__file__).parent.parent
 TICK = 1 / 64
@@ -74,8 +74,7 @@ print(trace.summary())
 
 def test_it_works_without_the_names_of_unix_and_prints_in_a_windows_code_page(tmp_path):
     command = [sys.executable, "-X", "warn_default_encoding", "-c", WITHOUT_UNIX]
-    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
-    environment = os.environ | {"PYTHONPATH": path, "PYTHONIOENCODING": "cp1252"}
+    environment = os.environ | {"PYTHONPATH": python_path(ROOT), "PYTHONIOENCODING": "cp1252"}
     ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, encoding="cp1252")
     assert ended.returncode == 0, ended.stderr
     assert "The critical path" in ended.stdout

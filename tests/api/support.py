@@ -1,6 +1,7 @@
 """What the black-box tests share."""
 
 import inspect
+import os
 import threading
 import time
 
@@ -15,6 +16,11 @@ PATIENCE = 30
 """Seconds after which a wait counts as a hang."""
 MOMENT = 0.05
 """Seconds given to something that must not happen."""
+
+
+def python_path(*first):
+    """For a new process. It keeps the caller's own, since the libraries may be found by that."""
+    return os.pathsep.join(map(str, filter(None, [*first, os.environ.get("PYTHONPATH")])))
 
 
 def kernel(body, *variables, prelude="", size=64, **options):

@@ -10,6 +10,7 @@ import pytest
 
 import taskgraph as tg
 from taskgraph.check.conformance.topics import all_cases
+from tests.api.support import python_path
 
 ROOT = Path(__file__).parents[2]
 WITHOUT_EXTRAS = """
@@ -38,7 +39,7 @@ def check(tmp_path):
 
     def run(*arguments, startup=WITHOUT_EXTRAS, **variables):
         (tmp_path / "sitecustomize.py").write_text(startup)
-        environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"} | variables
+        environment = os.environ | {"PYTHONPATH": python_path(tmp_path, ROOT)} | variables
         command = [sys.executable, "-m", "taskgraph", "check", "--seconds", "500", *arguments]
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
         assert "Traceback" not in done.stderr, done.stderr
