@@ -9,6 +9,7 @@ import sysconfig
 import tarfile
 import tomllib
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -129,21 +130,13 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(checkout, wheel, exe
 def test_installed_elsewhere_it_runs_the_loop(origin, checkout, wheel, executor, compiler, tmp_path):
     source, site = wheel if origin == "wheel" else f"git+{checkout.as_uri()}", tmp_path / "site"
     pip("install", "--no-compile", "--target", site, source, **compiler)
-    used, imported = run(sys.executable, "-c", LOOP, cwd=tmp_path, PYTHONPATH=python_path(site)).split(
-        maxsplit=1
-    )
+    run_loop = partial(run, sys.executable, "-c", LOOP, cwd=tmp_path, PYTHONPATH=python_path(site))
+    used, imported = run_loop().split(maxsplit=1)
     assert Path(imported.strip()).is_relative_to(site)
     assert used == executor
     if executor == "python":
         with pytest.raises(AssertionError, match=r"No module named .*_executor"):
-            run(
-                sys.executable,
-                "-c",
-                LOOP,
-                cwd=tmp_path,
-                PYTHONPATH=python_path(site),
-                TASKGRAPH_EXECUTOR="native",
-            )
+            run_loop(TASKGRAPH_EXECUTOR="native")
 
 
 @needs_compiler
