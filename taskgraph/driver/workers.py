@@ -5,6 +5,7 @@ the interpreter from exiting.
 """
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -12,6 +13,8 @@ from queue import Empty, SimpleQueue
 from taskgraph.host.machine import cores
 
 _WAKE_EVERY = 0.02  # seconds
+# A thread that ends finalizes its thread-locals, and one of those may wait for the scheduler.
+_LONGEST_ENDING = 1.0
 
 
 def copy_threads() -> int:
@@ -42,12 +45,14 @@ class Workers:
             threading.Thread(target=job, name=f"taskgraph {self._name}", daemon=True).start()
 
     def stop(self, wait: bool) -> None:
+        """Without `wait`, this waits for the threads only if all of them are idle."""
         with self._stopping:
             self._has_stopped = True
         for _ in range(len(self._threads) + 1):  # Ctrl-C can keep a thread from being listed
             self._jobs.put(None)
-        for thread in self._threads if wait else ():
-            thread.join()
+        deadline = time.monotonic() + _LONGEST_ENDING
+        for thread in self._threads if wait or not self._unfinished else ():
+            thread.join(None if wait else deadline - time.monotonic())
 
     def start(self) -> None:
         """Add a thread."""
