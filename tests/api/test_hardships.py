@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sysconfig
 import threading
 import time
 
@@ -203,6 +204,7 @@ def test_a_host_that_is_full_during_a_spill_fails_only_the_node_that_needed_room
         assert (read(gpu, large) == 2).all()
 
 
+@pytest.mark.skipif(sysconfig.get_config_var("Py_GIL_DISABLED") == 1, reason="it pauses by holding the GIL")
 def test_a_pause_of_the_whole_process_does_not_use_up_the_wait_for_other_scopes_memory():
     pause_with_the_gil = ctypes.PyDLL(None).usleep
     with tg.Scheduler(memory_limit="1MiB", spill=False) as gpu, gpu.scope() as second:
